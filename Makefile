@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick lint bench
+.PHONY: setup demo test test-quick lint bench bench-data
 
 setup: $(INSTALLED)
 
@@ -27,3 +27,6 @@ lint: setup
 
 bench: setup
 	$(BIN)/python kernels/benchmarks/run.py $(ARGS)
+
+bench-data: setup
+	$(BIN)/python -m monet_ds.benchmarks.stream $(ARGS)

@@ -1,7 +1,7 @@
 """What several layers need of DeepSpeed: the process group, agreeing across ranks, and shards."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -57,15 +57,25 @@ def sum_over_ranks(values: Tensor) -> list[float]:
 
 
 def max_over_ranks(value: int) -> int:
-    largest = torch.tensor(value, device=device())
+    return int(largest_over_ranks([value])[0])
+
+
+def largest_over_ranks(values: Sequence[float]) -> list[float]:
+    largest = torch.tensor(values, dtype=torch.float64, device=device())
     dist.all_reduce(largest, dist.ReduceOp.MAX)
-    return int(largest)
+    return largest.tolist()
 
 
 def from_every_rank(value: T) -> list[T]:
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def from_first_rank(value: T) -> T:
+    values = [value]
+    dist.broadcast_object_list(values, device=device())
+    return values[0]
 
 
 @contextmanager

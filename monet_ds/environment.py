@@ -14,6 +14,7 @@ def prepare_process(kernels: str) -> None:
     if os.environ.get("RANK", "0") != "0" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")  # we state our own limit
     # DeepSpeed looks for ninja on PATH, which lacks it when the environment was not activated.
     os.environ["PATH"] = os.pathsep.join(
         [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]

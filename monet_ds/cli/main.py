@@ -8,17 +8,18 @@ from typing import Annotated
 
 import typer
 
-from monet_ds.config.loader import load_config
+from monet_ds.cli import data
+from monet_ds.cli.arguments import Config, Overrides, load
 from monet_ds.config.schema import Kernels
 from monet_ds.demo import run_demo
 from monet_ds.errors import UserError
 from monet_ds.presets.catalogue import PRESETS, write_preset
-from monet_ds.recipes.registry import SCHEMAS
 from monet_ds.training import run_training
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(data.app, name="data")
 
 
 @app.callback()
@@ -50,12 +51,9 @@ def init(
 
 
 @app.command()
-def train(
-    config: Annotated[Path, typer.Argument(help="A YAML run config.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
-) -> None:
+def train(config: Config, overrides: Overrides = None) -> None:
     """Train in one process. For several ranks: deepspeed --module monet_ds train CONFIG."""
-    run_training(load_config(config, overrides or [], SCHEMAS))
+    run_training(load(config, overrides))
 
 
 def main() -> None:

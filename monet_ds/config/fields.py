@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 SHIPPED_DEEPSPEED_NAME = re.compile(r"\w+")
+DATA_ENDING = re.compile(r"\.(jsonl?|ndjson|txt|gz|parquet|arrow)$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -39,17 +40,24 @@ def _folder_or_hub_name(value: Any, info: ValidationInfo) -> str:
     return str(value if not path.exists() and _HUB_NAME.fullmatch(str(value)) else path)
 
 
+def data_path(value: Any, info: ValidationInfo) -> str:
+    """A path or glob. `owner/name` is a dataset on the Hub, unless it could mean something here."""
+    path = _absolute(value, info)
+    is_name = isinstance(value, str) and _HUB_NAME.fullmatch(value) and not DATA_ENDING.search(value)
+    return str(value if is_name and not path.parent.exists() else path)
+
+
 def _shipped_name_or_path(value: Any, info: ValidationInfo) -> str:
     return str(value if SHIPPED_DEEPSPEED_NAME.fullmatch(str(value)) else _absolute(value, info))
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 LocalPath = Annotated[Path, BeforeValidator(_absolute)]
-LocalPaths = Annotated[list[LocalPath], BeforeValidator(_as_list)]
+DataPaths = Annotated[list[Annotated[str, BeforeValidator(data_path)]], BeforeValidator(as_list)]
 ModelPath = Annotated[str, BeforeValidator(_folder_or_hub_name)]
 DeepSpeedSource = Annotated[str, BeforeValidator(_shipped_name_or_path)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -15,6 +15,7 @@ from monet_ds.errors import UserError, suggestion
 from monet_ds.files import read_text
 
 Key = tuple[str, ...]
+Checked = TypeVar("Checked", bound=BaseModel)
 
 
 def load_config(path: Path, overrides: Sequence[str], schemas: Mapping[str, type[RunConfig]]) -> RunConfig:
@@ -38,6 +39,15 @@ def load_config(path: Path, overrides: Sequence[str], schemas: Mapping[str, type
     except ValidationError as error:
         problems = [(tuple(map(str, details["loc"])), details) for details in error.errors()]
         lines = (f"{origin(key)}: {_describe(key, details, schema)}" for key, details in problems)
+        raise UserError("\n".join(lines)) from error
+
+
+def check_arguments(schema: type[Checked], arguments: Mapping[str, Any]) -> Checked:
+    """The same checks and messages for settings that a program passes."""
+    try:
+        return schema.model_validate(arguments)
+    except ValidationError as error:
+        lines = (_describe(tuple(map(str, details["loc"])), details, schema) for details in error.errors())
         raise UserError("\n".join(lines)) from error
 
 
@@ -127,7 +137,7 @@ def _describe(key: Key, details: ErrorDetails, schema: type[BaseModel]) -> str:
             return f"config version {details['input']!r} is unknown to this release. Upgrade monet-ds."
     message = details["msg"].removeprefix("Value error, ")
     got = "" if isinstance(details["input"], dict) else f", got {details['input']!r}"
-    return f"{name}: {message}{got}." if name else f"{message}."
+    return f"{name}: {message}{got}." if name and not message.startswith(f"{name}.") else f"{message}."
 
 
 def _suggest_key(wrong: Key, schema: type[BaseModel]) -> str:

@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from monet_ds.config.fields import DeepSpeedSource, Fraction, LocalPath, LocalPaths, ModelPath, Names, Section
+from monet_ds.config.data import DataSection
+from monet_ds.config.fields import DeepSpeedSource, Fraction, LocalPath, ModelPath, Names, Section
 
 Kernels = Literal["auto", "torch", "triton"]
 
@@ -18,12 +19,6 @@ class LoraSection(Section):
     alpha: PositiveFloat = 32.0
     dropout: Fraction = 0.0
     targets: Names = Field(default=["all-linear"], min_length=1)
-
-
-class DataSection(Section):
-    train: LocalPaths = Field(min_length=1)
-    eval: LocalPaths = []
-    max_length: PositiveInt = 4096
 
 
 class TrainSection(Section):

@@ -11,6 +11,8 @@ from monet_ds.data.rows import BrokenRow
 Size = tuple[int, int]
 """Width, height."""
 
+MAX_PIXELS = 178_956_970  # where Pillow itself refuses, unless a program has lifted its limit
+
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
@@ -43,8 +45,15 @@ def _is_turned(image: Image.Image) -> bool:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             yield image
-    except FileNotFoundError as error:
-        raise BrokenRow(f"image {path} does not exist. Check the path and data.image_root") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BrokenRow(f"image {path} cannot be read: {error}") from error
+    except (FileNotFoundError, NotADirectoryError) as error:
+        problem = "does not exist. Check the path and data.image_root"
+        raise BrokenRow(f"image {path} {problem}", reason="a missing image", about=path) from error
+    except Image.DecompressionBombError as error:
+        problem = f"is above the limit of {MAX_PIXELS:,} pixels. Scale it down"
+        raise BrokenRow(f"image {path} {problem}", reason="too large an image", about=path) from error
+    except Exception as error:  # Pillow's decoders raise all kinds on damaged files
+        problem = f"cannot be read: {error}"
+        raise BrokenRow(f"image {path} {problem}", reason="an unreadable image", about=path) from error

@@ -1,48 +1,85 @@
-"""Reading rows from JSONL files and JSON arrays."""
+"""A row: one JSON object. Its limits, and the ways in which it can be unusable."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import base64
+import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from monet_ds.errors import UserError
-from monet_ds.files import parse_json, read_text
+Fields = dict[str, Any]
 
+MAX_ROW_BYTES = 64 * 2**20
+MAX_NESTING = 100
+TOO_LARGE = f"the row is above the limit of {MAX_ROW_BYTES // 2**20} MiB"
+TOO_DEEP = f"the row is nested too deeply: the limit is {MAX_NESTING} levels"
 
-@dataclass(frozen=True)
-class Row:
-    fields: dict[str, Any]
-    location: str
+_BYTES_KEY = "$monet_ds_base64"
+_BYTES_MARK = _BYTES_KEY.encode()
 
 
 class BrokenRow(Exception):
-    """The row is malformed, which stops the run. Whoever catches this adds the row's location."""
+    """The row is malformed. Whoever catches this adds its file and line.
+
+    Rows are counted by `reason`. `about` names another file that is at fault, so that mending it is noticed.
+    """
+
+    def __init__(self, message: str, *, reason: str = "a wrong form", about: Path | None = None) -> None:
+        super().__init__(message)
+        self.reason, self.about = reason, about
 
 
 class DroppedRow(Exception):
-    """The row is well formed, but the recipe leaves it out. Rows are counted by this message."""
+    """The row is well formed, but is left out. Rows are counted by this message."""
+
+    def __init__(self, reason: str, *, files: Sequence[Path] = ()) -> None:
+        """`files` are the other files that the verdict depends on."""
+        super().__init__(reason)
+        self.files = files
 
 
-def read_rows(paths: Sequence[Path]) -> list[Row]:
-    return [row for path in paths for row in _read_file(path)]
+class Measure(NamedTuple):
+    length: int
+    """In the unit that work grows with, such as tokens."""
+    files: Sequence[Path] = ()
+    """The other files that decoding the row will read."""
 
 
-def _read_file(path: Path) -> Iterator[Row]:
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        numbered = (
-            (f"{path}, row {number}", fields) for number, fields in enumerate(parse_json(text, path), 1)
-        )
-    else:
-        # Not splitlines(), which also splits at separators that JSON allows inside strings.
-        lines = enumerate(text.split("\n"), 1)
-        numbered = (
-            (f"{path}:{number}", parse_json(line, path, number)) for number, line in lines if line.strip()
-        )
-    for location, fields in numbered:
-        if not isinstance(fields, dict):
-            raise UserError(f"{location}: a row must be a JSON object, got {type(fields).__name__}.")
-        yield Row(fields, location)
+def parse_row(text: bytes) -> Fields:
+    """For a row that has passed `check_row`."""
+    return json.loads(text.decode(), object_hook=_restore_bytes if _BYTES_MARK in text else None)
+
+
+def check_row(text: bytes) -> Fields:
+    if len(text) > MAX_ROW_BYTES:
+        raise BrokenRow(TOO_LARGE, reason="too many bytes")
+    try:
+        fields = parse_row(text)
+    except UnicodeDecodeError as error:
+        raise BrokenRow("this is not UTF-8 text. Save the file as UTF-8", reason="invalid UTF-8") from error
+    except json.JSONDecodeError as error:
+        raise BrokenRow(
+            f"invalid JSON at column {error.colno}: {error.msg}", reason="invalid JSON"
+        ) from error
+    except RecursionError as error:
+        raise BrokenRow(TOO_DEEP, reason="too deep nesting") from error
+    except (ValueError, TypeError) as error:
+        raise BrokenRow(f"invalid JSON: {error}", reason="invalid JSON") from error
+    if not isinstance(fields, dict):
+        raise BrokenRow(f"a row must be a JSON object, got {type(fields).__name__}")
+    if text.count(b"{") + text.count(b"[") > MAX_NESTING and _is_too_deep(fields):
+        raise BrokenRow(TOO_DEEP, reason="too deep nesting")
+    return fields
+
+
+def as_json_value(value: Any) -> Any:
+    """For what tables hold and JSON lacks. Bytes come back as bytes; dates and decimals become text."""
+    return {_BYTES_KEY: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
+
+
+canonical_json = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False, default=as_json_value
+).encode
+"""The same text for equal rows, however their files were written."""
 
 
 def field(container: Any, name: str, kind: type, within: str = "the row") -> Any:
@@ -55,3 +92,15 @@ def field(container: Any, name: str, kind: type, within: str = "the row") -> Any
         expected = "text" if kind is str else f"a {kind.__name__}"
         raise BrokenRow(f"'{name}' in {within} must be {expected}, got {container[name]!r:.60}")
     return container[name]
+
+
+def _restore_bytes(value: Fields) -> Any:
+    return base64.b64decode(value[_BYTES_KEY]) if value.keys() == {_BYTES_KEY} else value
+
+
+def _is_too_deep(fields: Fields) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        groups = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [child for group in groups for child in group if isinstance(child, dict | list)]
+    return bool(level)

@@ -1,11 +1,14 @@
 """Tokenising, such that a special token typed in a user's text stays text."""
 
+import itertools
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
+from monet_ds.data.reader import Role, Span, digest
 from monet_ds.data.rows import BrokenRow
 
 Message = dict[str, str]
@@ -24,6 +27,14 @@ class TextEncoder:
         self._special_ids = {token.content: number for number, token in added if token.special}
         self._special = _any_of(list(self._special_ids))
         self._added = _any_of([token.content for _, token in added])
+        self._added_tokens = {number: token.content for number, token in added}
+        # Transformers keeps `split_special_tokens` on the tokenizer, where threads would race for it.
+        self._encoding = threading.Lock()
+
+    def fingerprint(self) -> str:
+        tokenizer = self.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+        return digest(rules, tokenizer.chat_template, tokenizer.special_tokens_map)
 
     def literal(self, text: str) -> str:
         if broken := _LONE_SURROGATE.search(text):
@@ -32,14 +43,13 @@ class TextEncoder:
 
     def encode(self, text: str) -> list[int]:
         if _BREAK not in text:
-            return self.tokenizer.encode(text, add_special_tokens=False)
+            return self._tokenize(text)
         ids = []
         for number, piece in enumerate(self._special.split(text)):
             if number % 2:
                 ids.append(self._special_ids[piece])
             else:
-                plain = piece.replace(_BREAK, "")
-                ids += self.tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True)
+                ids += self._tokenize(piece.replace(_BREAK, ""), split_special_tokens=True)
         return ids
 
     def render(self, messages: Sequence[Message], *, open_answer: bool = False) -> str:
@@ -62,6 +72,27 @@ class TextEncoder:
         end_of_turn = self._added.search(closing)
         surplus = closing[end_of_turn.end() :] if end_of_turn else closing
         return prompt, whole[len(prompt) :].removesuffix(surplus)
+
+    def spans(self, token_ids: Sequence[int], roles: Sequence[Role], weights: Sequence[float]) -> list[Span]:
+        """Text is quoted and added tokens are not, so that a token can be told from its spelling."""
+        spans = []
+        marked = zip(roles, weights, token_ids, strict=True)
+        for (role, weight), run in itertools.groupby(marked, lambda token: token[:2]):
+            ids = [token for *_, token in run]
+            spans.append(Span(role, len(ids), weight, " ".join(self._spell(ids))))
+        return spans
+
+    def _spell(self, token_ids: Sequence[int]) -> Iterator[str]:
+        for added, run in itertools.groupby(token_ids, self._added_tokens.get):
+            ids = list(run)
+            if added is None:
+                yield repr(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+            else:
+                yield repr(added)[1:-1] + f" x {len(ids)}" * (len(ids) > 1)
+
+    def _tokenize(self, text: str, **options: bool) -> list[int]:
+        with self._encoding:
+            return self.tokenizer.encode(text, add_special_tokens=False, **options)
 
 
 def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:

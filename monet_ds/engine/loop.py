@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -10,15 +11,14 @@ from torch import Tensor, nn
 
 from monet_ds import distributed
 from monet_ds.config.schema import RunConfig
-from monet_ds.data.order import EvaluationOrder, TrainingOrder, deal
-from monet_ds.data.rows import Row
 from monet_ds.data.tensors import to_device
+from monet_ds.engine.feed import Feed
 from monet_ds.engine.optimizer import schedule_factor, set_learning_rates
-from monet_ds.engine.progress import progress, say
 from monet_ds.engine.recipe import Backprop, Batch, Loss, Recipe
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.errors import TrainingError
 from monet_ds.models.trainable import inference
+from monet_ds.progress import progress, say
 
 
 class RecipeModule(nn.Module):
@@ -38,38 +38,32 @@ class Trainer:
         config: RunConfig,
         recipe: Recipe,
         engine: Any,
-        train_rows: Sequence[Row],
-        eval_rows: Sequence[Row],
+        training: Feed,
+        held_out: Feed | None,
         folder: RunFolder,
     ) -> None:
         self.config, self.recipe, self.engine, self.folder = config, recipe, engine, folder
-        self.train_order = TrainingOrder(train_rows, config.seed)
-        self.eval_order = EvaluationOrder(eval_rows, config.seed)
-        self.eval_places = range(len(eval_rows))
-        train = config.train
-        self.train_places = range(
-            train.max_steps * train.global_batch_size if train.max_steps else train.epochs * len(train_rows)
-        )
-        self.total_steps = math.ceil(len(self.train_places) / train.global_batch_size)
+        self.training, self.held_out, self.total_steps = training, held_out, training.total_steps
 
     def run(self) -> None:
         self.engine.train()
         self.evaluate(step=0)
-        with progress("step", self.total_steps, lines=10) as show:
+        with closing(self.training), progress("step", self.total_steps, lines=10) as show:
             for step in range(1, self.total_steps + 1):
                 record = self.train_step(step)
                 self.folder.log(record)
-                show(step, f"loss {record['train/loss']:.4f}")
+                loss = record["train/loss"]
+                show(step, "no row could be decoded" if loss is None else f"loss {loss:.4f}")
                 if step == self.total_steps or step % (self.config.train.eval_every or self.total_steps) == 0:
                     self.evaluate(step)
         self.save()
         say(f"Trained weights: {self.folder.final}\nMetrics: {self.folder.metrics}")
 
-    def train_step(self, step: int) -> dict[str, float]:
+    def train_step(self, step: int) -> dict[str, float | None]:
         started = time.perf_counter()
-        size = self.config.train.global_batch_size
-        places = self.train_places[(step - 1) * size : step * size]
-        batches = self._micro_batches(self.train_order, places)
+        batches = self.training.next()
+        if not batches:  # momentum and weight decay would move the weights even so
+            return {"step": step, "train/loss": None, "train/grad_norm": None, **self.training.metrics()}
 
         # One denominator for the whole global batch. DeepSpeed averages over ranks; undo that.
         totals = self._totals([batch.counts for batch in batches])
@@ -95,7 +89,7 @@ class Trainer:
         if not (math.isfinite(losses["train/loss"]) and 0 <= grad_norm < math.inf):
             raise TrainingError(
                 f"Step {step} has loss {losses['train/loss']} and gradient norm {grad_norm}. Lower "
-                f"optimizer.lr, or look at its rows: {self._locations(places)}."
+                f"optimizer.lr, or look at its rows: {self.training.locations()}."
             )
         return {
             "step": step,
@@ -103,19 +97,21 @@ class Trainer:
             "train/grad_norm": grad_norm,
             **{f"train/lr/{name}": rate for name, rate in rates.items()},
             "train/seconds": time.perf_counter() - started,
+            **self.training.metrics(),
         }
 
     def evaluate(self, step: int) -> None:
-        if not self.eval_places:
+        if self.held_out is None:
             return
         counts, sums = [], []
-        rows, size = len(self.eval_places), self.config.train.micro_batch_size * distributed.world_size()
-        with inference(self.engine.module), progress("held-out row", rows) as show:
-            for start in range(0, rows, size):
-                (batch,) = self._micro_batches(self.eval_order, self.eval_places[start : start + size])
-                counts.append(batch.counts)
-                sums.append(self.engine.module(batch=batch, backprop=None).sums)
-                show(min(rows, start + size))
+        total = self.held_out.total_steps
+        with closing(self.held_out), inference(self.engine.module), progress("held-out batch", total) as show:
+            for done in range(1, total + 1):
+                for batch in self.held_out.next():
+                    counts.append(batch.counts)
+                    sums.append(self.engine.module(batch=batch, backprop=None).sums)
+                show(done)
+        self.held_out.rewind()
         losses = self._losses("eval", self._totals(sums), self._totals(counts))
         if not math.isfinite(losses["eval/loss"]):
             remedy = "Lower optimizer.lr." if step else "Check the weights in model.path."
@@ -125,13 +121,6 @@ class Trainer:
 
     def save(self) -> None:
         self.folder.save_final(lambda folder: self.recipe.save(self.engine.module.model, folder))
-
-    def _micro_batches(self, order: TrainingOrder | EvaluationOrder, places: range) -> list[Batch]:
-        shares = deal(
-            places, self.config.train.micro_batch_size, distributed.rank(), distributed.world_size()
-        )
-        with distributed.failing_together():
-            return [self.recipe.collate([order[place] for place in share]) for share in shares]
 
     def _backward(self, objective: Tensor, ends_step: bool) -> None:
         self.engine.set_gradient_accumulation_boundary(ends_step)
@@ -153,7 +142,3 @@ class Trainer:
         loss = sum(weight * means[term] for term, weight in self.recipe.term_weights.items())
         parts = {f"{split}/{term}": mean for term, mean in means.items()} if len(means) > 1 else {}
         return {f"{split}/loss": loss, **parts}
-
-    def _locations(self, places: range) -> str:
-        named = ", ".join(self.train_order[place].row.location for place in places[:8])
-        return named + (f" and {len(places) - 8} more" if len(places) > 8 else "")

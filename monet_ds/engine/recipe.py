@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from monet_ds.data.order import Draw
-from monet_ds.data.rows import Row
+from monet_ds.data.reader import RowReader
 from monet_ds.models.loading import Placement
 
 
@@ -50,11 +49,9 @@ class Recipe(Protocol):
     def group_names(self) -> Sequence[str]:
         """The keys that `parameter_groups` will return."""
 
-    def check_row(self, row: Row) -> None:
-        """Raise BrokenRow or DroppedRow unless the row can be trained on."""
-
-    def collate(self, draws: Sequence[Draw]) -> Batch:
-        """Build a micro-batch. With no draws, build one that runs at weight zero."""
+    @property
+    def reader(self) -> RowReader:
+        """Its `collate` gives a Batch."""
 
     def build_model(self, placement: Placement) -> nn.Module: ...
 

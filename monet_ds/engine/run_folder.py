@@ -42,7 +42,7 @@ class RunFolder:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
         return earlier
 
-    def log(self, record: Mapping[str, float]) -> None:
+    def log(self, record: Mapping[str, float | None]) -> None:
         if distributed.rank() == 0:
             with self.metrics.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(record) + "\n")

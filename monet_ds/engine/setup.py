@@ -1,7 +1,6 @@
 """From a checked config to a Trainer. Everything that can be wrong is found before weights load."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import deepspeed
 import torch
@@ -9,16 +8,15 @@ from torch import nn
 
 from monet_ds import distributed
 from monet_ds.config.schema import RunConfig
-from monet_ds.data.rows import Row
-from monet_ds.data.screening import screen_rows
 from monet_ds.engine.deepspeed_checks import check_with_deepspeed
 from monet_ds.engine.deepspeed_config import build_deepspeed_config, offloads_optimizer, shards_weights
+from monet_ds.engine.feed import open_feeds
 from monet_ds.engine.loop import RecipeModule, Trainer
 from monet_ds.engine.optimizer import build_optimizer, check_group_names, compile_cpu_optimizer
-from monet_ds.engine.progress import say
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.models.loading import Placement
+from monet_ds.progress import say
 
 
 def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer:
@@ -33,8 +31,7 @@ def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer:
     folder = RunFolder(config.output_dir)
     distributed.on_first_rank(folder.check_usable)
 
-    train_rows = _screen("data.train", config.data.train, recipe)
-    eval_rows = _screen("data.eval", config.data.eval, recipe) if config.data.eval else []
+    training, held_out = open_feeds(config, recipe.reader)
     distributed.on_first_rank(lambda: _start(folder, config))
 
     say(
@@ -57,7 +54,7 @@ def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer:
     engine, *_ = deepspeed.initialize(model=RecipeModule(recipe, model), optimizer=optimizer, config=settings)
     # From here on torch's generator only draws dropout, which should differ between ranks.
     torch.manual_seed(config.seed + 1 + distributed.rank())
-    return Trainer(config, recipe, engine, train_rows, eval_rows, folder)
+    return Trainer(config, recipe, engine, training, held_out, folder)
 
 
 def _uses_bf16(config: RunConfig, device: torch.device) -> bool:
@@ -78,12 +75,6 @@ def _reuse_distance(model: nn.Module) -> int:
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
     return sum(distributed.full_shape(parameter).numel() for parameter in parameters)
-
-
-def _screen(key: str, paths: Sequence[Path], recipe: Recipe) -> list[Row]:
-    screened = screen_rows(key, paths, recipe.check_row)
-    say(screened.summary(key))
-    return screened.kept
 
 
 def _start(folder: RunFolder, config: RunConfig) -> None:

@@ -14,7 +14,7 @@ from monet_ds.files import read_json_object
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.jinja", "*.model"]
+_HUB_SETTINGS, _HUB_WEIGHTS = ["*.json", "*.txt", "*.jinja", "*.model"], ["model*.safetensors"]
 
 
 class StoredTensor(NamedTuple):
@@ -29,10 +29,10 @@ class StoredTensor(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, source: str | Path) -> None:
+    def __init__(self, source: str | Path, *, fetch_weights: bool = True) -> None:
         """`source` is a folder, or a name on the Hugging Face Hub."""
         self.source = str(source)
-        self.folder = _find_folder(source)
+        self.folder = _find_folder(source, _HUB_SETTINGS + _HUB_WEIGHTS * fetch_weights)
         if not (self.folder / "config.json").is_file():
             is_adapter = (self.folder / "adapter_config.json").is_file()
             remedy = "It is a LoRA adapter: merge it first." if is_adapter else "Name a model's folder."
@@ -74,13 +74,13 @@ class Checkpoint:
         )
 
 
-def _find_folder(source: str | Path) -> Path:
+def _find_folder(source: str | Path, hub_files: list[str]) -> Path:
     if Path(source).is_dir():
         return Path(source)
     if isinstance(source, Path) or Path(source).is_absolute():
         raise UserError(f"There is no model folder at {source}.")
     try:
-        return Path(snapshot_download(source, allow_patterns=_HUB_FILES))
+        return Path(snapshot_download(source, allow_patterns=hub_files))
     except Exception as error:  # the Hub client's errors share no base class
         cause = next(iter(str(error).splitlines()), type(error).__name__)
         raise UserError(f"'{source}' is no folder here, and the Hugging Face Hub gave: {cause}") from error

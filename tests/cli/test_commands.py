@@ -54,7 +54,7 @@ def test_a_bad_image_on_one_rank_stops_both_with_one_message(demo, tmp_path, dam
         image.unlink()
     else:
         image.write_bytes(image.read_bytes()[:60])
-    result = launch(2, "--module", "monet_ds", "train", folder / "config.yaml")
+    result = launch(2, "--module", "monet_ds", "train", folder / "config.yaml", "data.max_failed_rows=0")
     assert result.returncode == 2
     assert result.stdout.count("eval.jsonl:6: image ") == 1
     assert "Traceback" not in result.stdout

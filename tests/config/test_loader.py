@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,9 +30,9 @@ def test_paths_start_at_the_file_and_overrides_at_the_working_directory(folder, 
     config = load(
         folder, MINIMAL + "deepspeed: mine.json\n", "data.eval=[a.jsonl, ~/b.jsonl]", "output_dir=007"
     )
-    assert config.data.train == [folder / "rows.jsonl"]
+    assert config.data.train["train"].path == [str(folder / "rows.jsonl")]
     assert (config.model.path, config.deepspeed) == (str(folder / "model"), str(folder / "mine.json"))
-    assert config.data.eval == [tmp_path / "a.jsonl", Path.home() / "b.jsonl"]
+    assert config.data.eval["train"].path == [str(tmp_path / "a.jsonl"), str(Path.home() / "b.jsonl")]
     assert config.output_dir == tmp_path / "007"
     assert load(folder, MINIMAL, "recipe=latent").data.image_root == folder
 
@@ -41,6 +42,30 @@ def test_a_hub_name_stays_unless_it_is_a_folder(folder):
     assert load(folder, text).model.path == "org/name"
     (folder / "org" / "name").mkdir(parents=True)
     assert load(folder, text).model.path == str(folder / "org" / "name")
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        "[a.jsonl, 'b/*.gz']",
+        "{path: org/name, split: test}",
+        "{a: a.jsonl, 7: {path: [b, c], weight: 2, modality: image}}",
+    ],
+)
+def test_sources_survive_the_run_folders_copy_of_the_config(folder, train):
+    config = load(folder, MINIMAL.replace("rows.jsonl", train))
+    assert load(folder, dump_config(config)) == config
+
+
+def test_bare_paths_are_stored_as_a_list(folder):
+    data = yaml.safe_load(dump_config(load(folder, MINIMAL)))["data"]
+    assert (data["train"], data["eval"]) == ([str(folder / "rows.jsonl")], [])
+
+
+def test_a_dataset_name_stays_unless_it_could_be_a_path(folder):
+    (folder / "here").mkdir()
+    config = load(folder, MINIMAL.replace("rows.jsonl", "[hub/name, hub/rows.JSONL, here/trian]"))
+    assert config.data.train["train"].path == ["hub/name", f"{folder}/hub/rows.JSONL", f"{folder}/here/trian"]
 
 
 def test_yaml_as_people_type_it(folder):
@@ -100,6 +125,17 @@ def test_overrides_survive_saving_and_loading(folder, steps, rate, column):
         ("", ["recipe.x=1"], "'recipe' is a value, not a section"),
         ("", ["data.train=[a"], "not valid YAML"),
         ("", ["data.train=null"], "data.train: .*at least 1"),
+        ("", ["data.train={a: {path: a, wieght: 1}}"], "Did you mean 'data.train.a.weight'"),
+        ("", ["data.train={a: {path: a, weight: -1}}"], "data.train.a.weight: .*greater than or equal to 0"),
+        ("", ["data.train={a: {weight: 1}}"], "'data.train.a.path' is missing"),
+        ("", ["data.train=[3]"], "data.train: expected a path"),
+        ("", ["data.file_list=a.tsv"], "both name the rows"),
+        ("", ["data.weight_list=a.tsv"], "needs data.file_list"),
+        ("", ["data.holdout=0.1", "data.eval=a"], "both name held-out rows"),
+        ("", ["data.holdout=1.5"], "a share below 1, or a whole number"),
+        ("", ["data.eval={a: {path: a, weight: 1}}"], "takes no weights"),
+        ("", ["data.buckets.length_range=[0, 9]"], "needs by_length"),
+        ("", ["data.buckets={by_length: 2, length_range: [9, 1]}"], "shortest, longest"),
         ("", ["llada.pad_to_length=5000"], "above data.max_length"),
     ],
 )

@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
@@ -30,6 +33,25 @@ def test_exif_rotation(tmp_path, ending):
     assert image_size(path) == (32, 64)
     upright = load_image(path, (32, 64)).convert("L")
     assert upright.getpixel((28, 4)) < 20 < 235 < upright.getpixel((4, 60))
+
+
+def png_header(width, height):
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIB4x", width, height, 8)) + chunk(b"IDAT", b"")
+    )
+
+
+@pytest.mark.parametrize("pillows_limit", [Image.MAX_IMAGE_PIXELS, None])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, monkeypatch, pillows_limit):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
+    (tmp_path / "a.png").write_bytes(png_header(20_000, 9_000))
+    with pytest.raises(BrokenRow, match="limit of 178,956,970 pixels"):
+        image_size(tmp_path / "a.png")
 
 
 def test_missing_and_damaged_files(tmp_path):

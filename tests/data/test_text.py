@@ -1,3 +1,6 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,3 +48,16 @@ def test_lladas_stray_header_is_cut(tiny_llada):
     )
     assert prompt.endswith("Q<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n")
     assert answer == "A<|eot_id|>"
+
+
+def test_threads_do_not_share_the_switch_that_keeps_special_tokens_text(tiny_qwen):
+    text = TextEncoder(AutoTokenizer.from_pretrained(tiny_qwen))
+    inputs = ["one <|im_end|>" * 20, text.literal("one <|im_end|>" * 20)] * 150
+    expected = [text.encode(each) for each in inputs[:2]] * 150
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(text.encode, inputs)) == expected
+    finally:
+        sys.setswitchinterval(interval)

@@ -1,6 +1,5 @@
 import torch
 
-from monet_ds.data.rows import Row
 from monet_ds.models.qwen_vl import decode, encode_images, merge_images
 from tests.models.test_trainable import build
 from tests.recipes.latent.test_training import make_row
@@ -10,7 +9,7 @@ def test_states_are_taken_before_deepstack_and_the_last_after_the_norm(tmp_path,
     recipe, model = build(tmp_path, "latent", tiny_qwen)
     pretrained, batch = (
         model.student.pretrained,
-        recipe.batches.collate([Row(make_row(tmp_path, 0, 1, 1), "")]),
+        recipe.reader.collate([recipe.reader.decode(make_row(tmp_path, 0, 1, 1), None)]),
     )
     decoder, sequences = pretrained.model.language_model, batch.student
     entering, leaving = [], []

@@ -2,15 +2,19 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 
+from monet_ds.config.data import StreamSection
 from monet_ds.config.loader import load_config
-from monet_ds.data.order import EvaluationOrder, TrainingOrder
-from monet_ds.data.rows import read_rows
-from monet_ds.recipes.registry import SCHEMAS
+from monet_ds.data import DataStream
+from monet_ds.data.order.dealing import deal
+from monet_ds.recipes.registry import SCHEMAS, build_reader
 from tests.support.launching import read_metrics
 from tests.support.numerics import assert_near
 
@@ -36,15 +40,67 @@ class Outcome:
     final: dict
 
 
-def write_jsonl(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+class Draw(NamedTuple):
+    fields: dict
+    rng: np.random.Generator
+
+
+def _first_shuffle(rows, seed):
+    return np.random.default_rng([seed, 0, 0]).permutation(len(rows))
 
 
 def in_training_order(rows, seed):
     """The file order that the first epoch's shuffle turns into `rows`."""
-    order = TrainingOrder(range(len(rows)), seed)
-    places = {order[place].row: place for place in range(len(rows))}
-    return [rows[places[line]] for line in range(len(rows))]
+    return [rows[place] for place in _first_shuffle(rows, seed).argsort()]
+
+
+def _read(sources):
+    (path,) = sources["train"].path
+    return list(map(json.loads, Path(path).read_text().splitlines()))
+
+
+def planned_batches(config):
+    """The run's global batches. For one plain file they are worked out here, without the stream."""
+    if list(config.data.train) != ["train"]:
+        return [batch.rows for batch in _alone(config)]
+    rows = _read(config.data.train)
+    draws = [
+        Draw(rows[line], np.random.default_rng([config.seed, 1, place]))
+        for place, line in enumerate(_first_shuffle(rows, config.seed))
+    ]
+    return [draws[start : start + 4] for start in range(0, len(draws), 4)]
+
+
+def held_out_draws(config):
+    if config.data.holdout:
+        return [draw for batch in _alone(config).held_out() for draw in batch.rows]
+    rows = enumerate(_read(config.data.eval))
+    return [Draw(fields, np.random.default_rng([config.seed, 2, place])) for place, fields in rows]
+
+
+def _alone(config):
+    reader = build_reader(config)
+    options = config.data.model_dump(include=set(StreamSection.model_fields))
+    return DataStream(
+        options.pop("train"),
+        **options,
+        batch_size=4,
+        seed=config.seed,
+        steps=config.train.max_steps,
+        decode=Draw,
+        measure=lambda fields: reader.measure(fields).length,
+        measure_version=reader.fingerprint,
+    )
+
+
+def dealt_to_two_ranks(config, micro_batch_size):
+    """For each step, rank and micro-batch, its draws."""
+    reader, steps = build_reader(config), []
+    for draws in planned_batches(config):
+        lengths = np.array([reader.measure(draw.fields).length for draw in draws])
+        shares = [deal(lengths, micro_batch_size, rank, 2) for rank in range(2)]
+        steps.append([[[draws[n] for n in micro_batch] for micro_batch in share] for share in shares])
+    return steps
 
 
 def run_config(run_folder):
@@ -64,8 +120,7 @@ def weights_of(model):
 
 def train_reference(model, config, batch_loss, group_of):
     """`batch_loss(draws)` returns the values to log, and the scalar to backpropagate."""
-    rows, eval_rows = read_rows(config.data.train), read_rows(config.data.eval)
-    order, settings = TrainingOrder(rows, config.seed), config.optimizer
+    settings = config.optimizer
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     rates = [getattr(settings.groups.get(group_of(name)), "lr", settings.lr) for name in trained]
     groups = [
@@ -80,13 +135,11 @@ def train_reference(model, config, batch_loss, group_of):
             metrics.setdefault(f"{split}/{name}", []).append(value.item())
 
     def evaluate():
-        log(
-            "eval", batch_loss([EvaluationOrder(eval_rows, config.seed)[n] for n in range(len(eval_rows))])[0]
-        )
+        log("eval", batch_loss(held_out_draws(config))[0])
 
     evaluate()
-    for step, factor in enumerate(RATE_FACTORS):
-        values, objective = batch_loss([order[place] for place in range(len(rows))[4 * step : 4 * step + 4]])
+    for draws, factor in zip(planned_batches(config), RATE_FACTORS, strict=True):
+        values, objective = batch_loss(draws)
         optimizer.zero_grad()
         objective.backward()
         log("train", values | {"grad_norm": torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)})

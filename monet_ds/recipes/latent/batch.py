@@ -1,26 +1,15 @@
-"""From rows to a micro-batch."""
+"""From laid-out rows to a micro-batch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from monet_ds.data.images import Size, image_size, load_image
-from monet_ds.data.rows import DroppedRow, Row
-from monet_ds.data.screening import blamed_on
 from monet_ds.data.tensors import Targets, stack_padded
-from monet_ds.data.text import TextEncoder
 from monet_ds.models.qwen_vl import Images
-from monet_ds.recipes.latent.budget import final_sizes, pixels_per_token
-from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.dialogue import parse_dialogue
-from monet_ds.recipes.latent.layout import Layout, lay_out
+from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.masks import Roles
-from monet_ds.recipes.latent.tokens import TokenIds
 
 CROSS_ENTROPY, ALIGNMENT = "cross_entropy", "alignment"
 
@@ -67,72 +56,27 @@ class LatentBatch:
     counts: Mapping[str, float]
 
 
-@dataclass(frozen=True)
-class Example:
-    student: Layout
-    teacher: Layout
-    images: list[tuple[Path, Size]]
-
-
-class BatchBuilder:
-    def __init__(self, config: LatentRun, processor: Any) -> None:
-        self._data, self._settings = config.data, config.latent
-        self._image_processor = processor.image_processor
-        self._factor = pixels_per_token(self._image_processor)
-        self._text = TextEncoder(processor.tokenizer)
-        self._ids = TokenIds.of(processor.tokenizer)
-
-    def example(self, row: Row) -> Example:
-        """Reads the images' headers, not their pixels."""
-        dialogue = parse_dialogue(row, self._text.literal)
-        paths = [self._data.image_root / name for name in dialogue.images]
-        sizes = final_sizes(
-            [image_size(path) for path in paths], self._settings.image_budget, self._image_processor
-        )
-        grids = [(height // self._factor, width // self._factor) for width, height in sizes]
-        compact_ids = self._text.encode(self._text.render(dialogue.messages))
-        student, teacher = (
-            lay_out(compact_ids, grids, self._ids, latent_size, self._settings.observation_weight)
-            for latent_size in (self._settings.size, 0)
-        )
-        if len(student) > self._data.max_length:
-            raise DroppedRow(f"more than data.max_length = {self._data.max_length} tokens")
-        return Example(student, teacher, list(zip(paths, sizes, strict=True)))
-
-    def collate(self, rows: Sequence[Row]) -> LatentBatch:
-        examples, pictures = [], []
-        for row in rows:
-            with blamed_on(row):
-                examples.append(self.example(row))
-                pictures += [load_image(path, size) for path, size in examples[-1].images]
-        examples = examples or [self._filler()]
-        # Every rank must call the vision tower. No token reads this image.
-        pictures = pictures or [Image.new("RGB", (self._factor, self._factor))]
-        pixels = self._image_processor(images=pictures, do_resize=False, return_tensors="pt")
-
-        layouts = [example.student for example in examples]
-        student = _sequences(layouts)
-        roles = Roles(
-            stack_padded([layout.auxiliary_image for layout in layouts], 0),
-            stack_padded([layout.block for layout in layouts], 0),
-            stack_padded([layout.in_lead_in for layout in layouts], False),
-        )
-        # The state at a position predicts the next token. The first has weight 0, so it can wrap.
-        weights = stack_padded([layout.weights for layout in layouts], 0).roll(-1, 1)
-        return LatentBatch(
-            images=Images(pixels["pixel_values"], pixels["image_grid_thw"]),
-            student=student,
-            roles=roles,
-            slots=_slots(roles.block, self._settings.size),
-            targets=Targets.where_weighted(student.token_ids.roll(-1, 1), weights),
-            teacher=_teacher_batch([example.teacher for example in examples]),
-            counts={CROSS_ENTROPY: float(weights.double().sum()), ALIGNMENT: len(rows)},
-        )
-
-    def _filler(self) -> Example:
-        """A row in which nothing is supervised: an answer's header and one tag."""
-        layout = lay_out([*self._ids.answer_header, self._ids.observation_end], [], self._ids, 0, 1.0)
-        return Example(layout, layout, [])
+def stack_layouts(
+    students: Sequence[Layout], teachers: Sequence[Layout], images: Images, rows: int, latent_size: int
+) -> LatentBatch:
+    """`rows` leaves out a layout that only fills an empty micro-batch."""
+    student = _sequences(students)
+    roles = Roles(
+        stack_padded([layout.auxiliary_image for layout in students], 0),
+        stack_padded([layout.block for layout in students], 0),
+        stack_padded([layout.in_lead_in for layout in students], False),
+    )
+    # The state at a position predicts the next token. The first has weight 0, so it can wrap.
+    weights = stack_padded([layout.weights for layout in students], 0).roll(-1, 1)
+    return LatentBatch(
+        images=images,
+        student=student,
+        roles=roles,
+        slots=_slots(roles.block, latent_size),
+        targets=Targets.where_weighted(student.token_ids.roll(-1, 1), weights),
+        teacher=_teacher_batch(teachers),
+        counts={CROSS_ENTROPY: float(weights.double().sum()), ALIGNMENT: rows},
+    )
 
 
 def _sequences(layouts: Sequence[Layout], length: int | None = None) -> Sequences:

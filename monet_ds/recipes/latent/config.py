@@ -2,8 +2,9 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from monet_ds.config.data import DataSection
 from monet_ds.config.fields import LocalPath, ModelPath, Section
-from monet_ds.config.schema import DataSection, RunConfig
+from monet_ds.config.schema import RunConfig
 
 
 class ImageDataSection(DataSection):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from monet_ds.data.rows import BrokenRow, DroppedRow, Row, field
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
 from monet_ds.data.text import Message
 from monet_ds.recipes.latent import tokens
 
@@ -31,9 +31,9 @@ class _Item(NamedTuple):
     value: str
 
 
-def parse_dialogue(row: Row, literal: Callable[[str], str]) -> Dialogue:
+def parse_dialogue(row: Fields, literal: Callable[[str], str]) -> Dialogue:
     """`literal` keeps special tokens in the user's text from being read as such."""
-    turns = field(row.fields, "data", list)
+    turns = field(row, "data", list)
     roles = [field(turn, "role", str, f"turn {number}") for number, turn in enumerate(turns, 1)]
     if roles not in (["system", "user", "assistant"], ["user", "assistant"]):
         raise BrokenRow(f"its turns must be system (optional), user and assistant, got {roles}")

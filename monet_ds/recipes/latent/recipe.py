@@ -5,42 +5,32 @@ from pathlib import Path
 
 from torch import nn
 
-from monet_ds.data.order import Draw
-from monet_ds.data.rows import Row
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.loading import Placement
-from monet_ds.models.new_tokens import NewTokens
-from monet_ds.models.qwen_vl import load_processor, qwen_vl_skeleton
+from monet_ds.models.qwen_vl import qwen_vl_skeleton
 from monet_ds.models.saving import save_model
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
-from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, BatchBuilder, LatentBatch
+from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.objective import LatentModel
+from monet_ds.recipes.latent.reader import LatentReader
 from monet_ds.recipes.latent.teacher import Teacher, TeacherPlan
-from monet_ds.recipes.latent.tokens import LATENT_TOKENS
 
 
 class LatentRecipe:
     def __init__(self, config: LatentRun) -> None:
         self.settings = config.latent
         checkpoint = Checkpoint(config.model.path)
-        self.processor = load_processor(checkpoint)
-        tokenizer = self.processor.tokenizer
-        skeleton = qwen_vl_skeleton(checkpoint, NewTokens.add(tokenizer, LATENT_TOKENS, config.seed))
+        self.reader = LatentReader(config, checkpoint)
+        tokenizer = self.reader.processor.tokenizer
+        skeleton = qwen_vl_skeleton(checkpoint, self.reader.new_tokens)
         self.plan = TrainingPlan(skeleton, config, skeleton.model.model.visual, self.settings.train_vision)
         self.teacher_plan = (
             TeacherPlan(config, skeleton, tokenizer) if self.settings.alignment_weight else None
         )
-        self.batches = BatchBuilder(config, self.processor)
         self.term_weights = {CROSS_ENTROPY: 1.0, ALIGNMENT: self.settings.alignment_weight}
         self.group_names = self.plan.group_names
-
-    def check_row(self, row: Row) -> None:
-        self.batches.example(row)
-
-    def collate(self, draws: Sequence[Draw]) -> LatentBatch:
-        return self.batches.collate([draw.row for draw in draws])
 
     def build_model(self, placement: Placement) -> LatentModel:
         student = TrainableModel(self.plan, placement)
@@ -54,4 +44,4 @@ class LatentRecipe:
         return model.loss(batch, backprop)
 
     def save(self, model: LatentModel, folder: Path) -> None:
-        save_model(model.student, self.processor, folder)
+        save_model(model.student, self.reader.processor, folder)

@@ -4,8 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from monet_ds.config.data import DataSection
 from monet_ds.config.fields import Section
-from monet_ds.config.schema import DataSection, RunConfig
+from monet_ds.config.schema import RunConfig
 
 
 class TextDataSection(DataSection):

@@ -20,6 +20,7 @@ class NoisedRow(NamedTuple):
     weights: Tensor
     """The loss weight of each masked position, and 0 at the others."""
     denominator_share: int
+    prompt_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def noise_answer(example: Example, rng: np.random.Generator) -> NoisedRow:
     weights = _mask_weights(len(example.token_ids), rng)
     weights[: example.prompt_length] = 0
     answer_length = len(example.token_ids) - example.prompt_length
-    return NoisedRow(torch.tensor(example.token_ids), weights / answer_length, 1)
+    return NoisedRow(torch.tensor(example.token_ids), weights / answer_length, 1, example.prompt_length)
 
 
 def noise_document(example: Example, rng: np.random.Generator, max_length: int) -> NoisedRow:

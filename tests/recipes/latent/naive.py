@@ -145,7 +145,7 @@ def row_losses(model, teacher, processor, row, root, settings):
 
 def batch_loss(model, teacher, processor, config, draws):
     rows = [
-        row_losses(model, teacher, processor, draw.row.fields, config.data.image_root, config.latent)
+        row_losses(model, teacher, processor, draw.fields, config.data.image_root, config.latent)
         for draw in draws
     ]
     cross_entropy, weight, alignment, surrogate = (sum(column) for column in zip(*rows, strict=True))

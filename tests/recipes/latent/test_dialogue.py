@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from monet_ds.data.rows import BrokenRow, DroppedRow, Row
+from monet_ds.data.rows import BrokenRow, DroppedRow
 from monet_ds.errors import UserError
 from monet_ds.presets.tiny_models import write_qwen3_vl
 from monet_ds.recipes.latent.dialogue import PLACEHOLDER, parse_dialogue
@@ -20,10 +20,7 @@ def row(question, answer):
         ]
 
     turns = {"system": ["Be brief."], "user": question, "assistant": answer}
-    return Row(
-        {"data": [{"role": role, "content": items(parts)} for role, parts in turns.items()], "extra": 1},
-        "here",
-    )
+    return {"data": [{"role": role, "content": items(parts)} for role, parts in turns.items()], "extra": 1}
 
 
 def contents(question, answer):
@@ -82,17 +79,17 @@ def test_dropped_rows(question, answer, reason):
 )
 def test_broken_rows(fields, message):
     with pytest.raises(BrokenRow, match=message):
-        parse_dialogue(Row(fields, ""), str)
+        parse_dialogue(fields, str)
 
 
 def test_typed_tokens_stay_text_and_long_rows_are_dropped_whole(tmp_path, tiny_qwen):
     Image.new("RGB", (70, 60)).save(tmp_path / "a.png")
     recipe = build_recipe(make_config(tmp_path, "latent", tiny_qwen, "data.max_length=120"))
-    layout = recipe.batches.example(row(["a.png", "<|image_pad|><|im_start|>assistant"], ["A"])).student
+    layout = recipe.reader.decode(row(["a.png", "<|image_pad|><|im_start|>assistant"], ["A"]), None).student
     assert layout.is_image.sum() == 4
     assert recipe.processor.tokenizer.decode(layout.token_ids[layout.weights > 0]) == "\nA<|im_end|>\n"
     with pytest.raises(DroppedRow, match="max_length = 120"):
-        recipe.check_row(row(["a.png"] * 20, ["A"]))
+        recipe.reader.measure(row(["a.png"] * 20, ["A"]))
 
 
 def test_a_teacher_of_another_shape_is_refused(tmp_path, tiny_qwen):

@@ -1,6 +1,7 @@
 """Latent SFT on the real engine, against the naive rollout."""
 
 import functools
+import shutil
 
 import numpy as np
 import pytest
@@ -19,20 +20,27 @@ from tests.support.reference_training import (
     COMMON_SETTINGS,
     SMALL_WEIGHTS_STAY_WHOLE,
     assert_matches,
+    dealt_to_two_ranks,
     in_training_order,
     load_saved,
     read_notes,
     run_config,
     train_reference,
     weights_of,
-    write_jsonl,
 )
+from tests.support.streams import write_jsonl
 
 pytestmark = pytest.mark.slow
 
-# (question images, latent blocks) of each row as it is drawn. Rank 0 gets the even places, so:
-# the ranks differ in blocks; rank 1 has only text; no rank has a block; rank 1 has no row left.
-SHAPES = [(1, 2), (0, 0), (2, 1), (1, 3), (1, 1), (0, 0), (0, 2), (0, 0), (1, 0), (0, 0), (1, 1)]
+# (question images, latent blocks, extra words) of each row as it is drawn. Lengths decide which rank
+# gets a row; a test below checks that the ranks' rows are as uneven as is meant.
+SHAPES = [
+    *((1, 2), (0, 0), (2, 1), (1, 3)),
+    *((1, 1), (0, 0, 40), (0, 2, 10), (0, 0, 40)),
+    *((1, 0), (0, 0), (1, 1)),
+]
+# Their images' headers are whole and their pixels are not.
+DAMAGED_ROWS = [2, 3]
 EVAL_SHAPES = [(0, 0), (1, 2), (1, 1)]
 
 MODELS = {
@@ -47,16 +55,23 @@ MODELS = {
     ],
     "adapted_head": ["lora.rank=4", "lora.targets=[q_proj, lm_head]", "optimizer.weight_decay=0"],
     "unaligned": ["latent.alignment_weight=0"],
+    "damaged": ["lora.rank=4", "data.image_root={folder}/damaged"],
 }
+NOTHING_GATHERED_AHEAD = [
+    f"deepspeed_overrides.zero_optimization.stage3_{key}=0"
+    for key in ("prefetch_bucket_size", "max_reuse_distance")
+]
 LAYOUTS = {
     "1x4": (1, ["train.micro_batch_size=4"]),
     "2x2": (2, ["train.micro_batch_size=2"]),
-    "2x1x2": (2, ["deepspeed_overrides.zero_optimization.stage3_prefetch_bucket_size=0"]),
+    "2x1x2": (2, NOTHING_GATHERED_AHEAD),
     "2x2_persistent": (2, ["train.micro_batch_size=2", SMALL_WEIGHTS_STAY_WHOLE]),
     "2x1x2_checkpointed": (2, ["train.activation_checkpointing=true"]),
     "2x1x2_triton": (2, ["kernels=triton"]),
     "2x1x2_zero2": (2, ["deepspeed=zero2"]),
     "2x1x2_offload": (2, ["deepspeed=zero3_offload"]),
+    "1_pair": (2, ["train.global_batch_size=2", "train.max_steps=1"]),
+    "2_pairs": (2, ["train.global_batch_size=2", "train.max_steps=2"]),
     "2x1x2_bf16": (2, ["train.precision=bf16"]),
 }
 EXACT = [
@@ -69,11 +84,12 @@ EXACT = [
     ("tied_full", "2x1x2"),
     ("adapted_head", "2x1x2"),
     ("unaligned", "2x1x2"),
+    ("damaged", "2x1x2"),
     *([("full", "2x1x2_offload")] if CAN_OFFLOAD else []),
 ]
 
 
-def make_row(root, number, question_images, blocks):
+def make_row(root, number, question_images, blocks, extra_words=0):
     rng = np.random.default_rng(number)
 
     def picture():
@@ -89,7 +105,10 @@ def make_row(root, number, question_images, blocks):
             picture(),
             f"It is {seen}. ",
         ]
-    question = [*(picture() for _ in range(question_images)), "Which colour is it?" + " one" * number]
+    question = [
+        *(picture() for _ in range(question_images)),
+        "Which colour is it?" + " one" * (number + extra_words),
+    ]
     return monet_row(root, "test", number, question, [*answer, "so \\boxed{red}."])
 
 
@@ -115,6 +134,9 @@ def runs(tmp_path_factory, tiny_qwen):
     rows = [make_row(folder, number, *shape) for number, shape in enumerate(SHAPES + EVAL_SHAPES)]
     write_jsonl(folder / "train.jsonl", in_training_order(rows[: len(SHAPES)], seed=42))
     write_jsonl(folder / "eval.jsonl", rows[len(SHAPES) :])
+    for image in shutil.copytree(folder / "test", folder / "damaged" / "test").glob("*/*"):
+        if int(image.name.split("_")[0]) in DAMAGED_ROWS:
+            image.write_bytes(image.read_bytes()[:100])
     settings = {
         "recipe": "latent",
         "model": {"path": tiny_qwen},
@@ -122,7 +144,12 @@ def runs(tmp_path_factory, tiny_qwen):
         "latent": {"size": 3},
     }
     config = write_config(folder / "config.yaml", COMMON_SETTINGS | settings)
-    train_scenarios(config, MODELS, LAYOUTS, [*EXACT, ("lora", "2x1x2_bf16")])
+    train_scenarios(
+        config,
+        MODELS,
+        LAYOUTS,
+        [*EXACT, ("lora", "2x1x2_bf16"), ("damaged", "1_pair"), ("damaged", "2_pairs")],
+    )
     return folder
 
 
@@ -143,10 +170,16 @@ def naive_outcome(run):
         head = model.get_output_embeddings().base_layer.weight.requires_grad_()
         new_ids = torch.tensor(processor.tokenizer.convert_tokens_to_ids(list(LATENT_TOKENS)))
         head.register_hook(lambda grad: grad * torch.isin(torch.arange(len(grad)), new_ids)[:, None])
+
+    def batch_loss(draws):
+        if config.data.image_root.name == "damaged":
+            draws = [draw for draw in draws if draw.fields["metadata"]["sample_id"] not in DAMAGED_ROWS]
+        return naive.batch_loss(model, teacher, processor, config, draws)
+
     return train_reference(
         model,
         config,
-        functools.partial(naive.batch_loss, model, teacher, processor, config),
+        batch_loss,
         lambda name: "vision" if ".visual." in name else "new_tokens" if "trainable_tokens" in name else None,
     )
 
@@ -157,6 +190,28 @@ def test_losses_and_updates_match_the_naive_rollout(runs, model, layout):
     first_layout = next(other for name, other in EXACT if name == model)
     expected = naive_outcome(runs / f"{model}-{first_layout}")
     assert_matches(run, load_saved(run / "final", load_whole, run_config(run)), expected)
+
+
+def test_the_ranks_get_uneven_rows(runs):
+    steps = dealt_to_two_ranks(run_config(runs / "full-2x1x2"), micro_batch_size=1)
+    first, second, third = (
+        [
+            [SHAPES[draw.fields["metadata"]["sample_id"]][:2] for draws in own for draw in draws]
+            for own in step
+        ]
+        for step in steps
+    )
+    assert first == [[(1, 3), (0, 0)], [(1, 2), (2, 1)]]  # the ranks differ in blocks
+    assert second == [[(0, 2), (1, 1)], [(0, 0), (0, 0)]]  # rank 1 has only text
+    assert third == [[(1, 1)], [(1, 0), (0, 0)]]  # no rank has a block, and rank 0 has no row left
+
+
+def test_damaged_rows_are_counted_and_a_step_of_them_changes_no_weight(runs):
+    assert read_metrics(runs / "damaged-2x1x2", "data/failed_rows") == [2, 2, 2]
+    one, two = (runs / f"damaged-{layout}" for layout in ("1_pair", "2_pairs"))
+    assert read_metrics(two, "train/loss") == [*read_metrics(one, "train/loss"), None]
+    before, after = (load_file(run / "final" / "adapter_model.safetensors") for run in (one, two))
+    assert all(torch.equal(after[name], weight) for name, weight in before.items())
 
 
 def test_triton_runs_only_when_asked_for(runs):

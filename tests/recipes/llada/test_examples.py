@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from monet_ds.data.rows import BrokenRow, DroppedRow, Row
+from monet_ds.data.rows import BrokenRow, DroppedRow
 from monet_ds.errors import UserError
 from monet_ds.recipes.llada.examples import Example
 from monet_ds.recipes.llada.noising import collate_noised, noise_answer, noise_document
-from monet_ds.recipes.registry import build_recipe
+from monet_ds.recipes.registry import build_reader, build_recipe
 from tests.support.checkpoints import make_config, write_causal_lm
 
 
@@ -14,11 +14,11 @@ def build(tmp_path, tiny_llada):
     """The decoded prompt and answer of a row."""
 
     def build_example(fields, *overrides):
-        recipe = build_recipe(make_config(tmp_path, "llada", tiny_llada, *overrides))
-        ids, start = recipe.examples.build(Row(fields, ""))
+        reader = build_reader(make_config(tmp_path, "llada", tiny_llada, *overrides))
+        ids, start = reader.examples.build(fields)
         return (
-            recipe.tokenizer.decode(ids[:start]),
-            recipe.tokenizer.convert_ids_to_tokens(ids[start:]),
+            reader.tokenizer.decode(ids[:start]),
+            reader.tokenizer.convert_ids_to_tokens(ids[start:]),
             len(ids),
         )
 
@@ -40,6 +40,10 @@ def test_named_columns_never_fall_back_to_messages(build):
     assert build(row, "data.prompt_column=question")[1][:3] == ["4", ".", "5"]
     with pytest.raises(BrokenRow, match="no 'qestion'"):
         build(row, "data.prompt_column=qestion")
+
+
+def test_a_null_column_of_a_table_counts_as_absent(build):
+    assert build({"prompt": "Q", "answer": "A", "messages": None}) == build({"prompt": "Q", "answer": "A"})
 
 
 def test_earlier_turns_are_prompt(build):

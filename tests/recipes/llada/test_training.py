@@ -3,13 +3,12 @@
 import functools
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from monet_ds.data.order import TrainingOrder
-from monet_ds.data.rows import read_rows
 from monet_ds.models.llada import load_llada
 from tests.support.checkpoints import write_causal_lm, write_config
 from tests.support.launching import CAN_OFFLOAD, read_metrics, train_scenarios
@@ -17,16 +16,18 @@ from tests.support.reference_training import (
     COMMON_SETTINGS,
     SMALL_WEIGHTS_STAY_WHOLE,
     assert_matches,
+    dealt_to_two_ranks,
     load_saved,
+    planned_batches,
     read_notes,
     run_config,
     train_reference,
-    write_jsonl,
 )
+from tests.support.streams import write_jsonl
 
 pytestmark = pytest.mark.slow
 
-SEED = 11  # leaves a rank with no masked token; a test below checks that
+SEED = 93  # leaves a rank with no masked token; a test below checks that
 ANSWERS = [
     "three",
     "It is one plus two.",
@@ -52,12 +53,25 @@ MODELS = {
         "model.path={folder}/llama",
         "llada.mask_token=<|mask|>",
     ],
+    "mixed": [
+        "lora.rank=4",
+        "data.train=null",
+        *(f"data.train.{name}.path={{folder}}/{name}.jsonl" for name in ("few", "many")),
+        "data.train.few.weight=2",
+        "data.train.many.weight=3",
+        "data.buckets.by_length=2",
+        "data.eval=null",
+        "data.holdout=3",
+        "train.max_steps=3",
+    ],
+    "packed": ["lora.rank=4", "llada.objective=pretrain", "data.train={folder}/packed.jsonl"],
     "qwen": ["model.path={folder}/qwen", "llada.mask_token=<|mask|>"],
 }
 LAYOUTS = {
     "1x4": (1, ["train.micro_batch_size=4"]),
     "2x2": (2, ["train.micro_batch_size=2"]),
     "2x1x2": (2, []),
+    "2x2_without_threads": (2, ["train.micro_batch_size=2", "data.workers=0"]),
     "2x1x2_persistent": (2, [SMALL_WEIGHTS_STAY_WHOLE]),
     "2x1x2_evaluating": (2, ["train.eval_every=1"]),
     "2x1x2_checkpointed": (2, ["train.activation_checkpointing=true"]),
@@ -86,6 +100,8 @@ EXACT = [
     ("tied_llama", "2x1x2"),
     ("adapted_tied_head", "2x1x2"),
     ("qwen", "2x1x2"),
+    *(("mixed", layout) for layout in ("1x4", "2x1x2", "2x2_without_threads")),
+    ("packed", "2x1x2"),
 ]
 
 
@@ -96,6 +112,10 @@ def runs(tmp_path_factory, tiny_llada):
     write_causal_lm(folder / "qwen", "qwen3")
     write_jsonl(folder / "train.jsonl", ROWS[:11])
     write_jsonl(folder / "eval.jsonl", ROWS[11:])
+    write_jsonl(folder / "few.jsonl", ROWS[:4])
+    write_jsonl(folder / "many.jsonl", ROWS[4:])
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny_llada)
+    write_jsonl(folder / "packed.jsonl", [{"input_ids": tokenizer.encode(row["q"])} for row in ROWS[:11]])
     settings = {
         "recipe": "llada",
         "seed": SEED,
@@ -110,9 +130,9 @@ def runs(tmp_path_factory, tiny_llada):
 
 def noised(tokenizer, config, draw):
     """The clean ids, the prompt's length, the mask rate and the masked positions."""
-    row, eos = draw.row.fields, tokenizer.eos_token_id
+    row, eos = draw.fields, tokenizer.eos_token_id
     if config.llada.objective == "pretrain":
-        prompt, ids = [], [*tokenizer.encode(row["text"]), eos]
+        prompt, ids = [], row.get("input_ids") or [*tokenizer.encode(row["text"]), eos]
         draw.rng.integers(1)  # the window's start
     else:
         if config.llada.mask_token:
@@ -174,10 +194,9 @@ def test_the_rows_leave_one_rank_without_a_masked_token(runs):
     """In a whole step, so with either micro-batch size."""
     run = runs / "lora-2x2"
     config, tokenizer = run_config(run), PreTrainedTokenizerFast.from_pretrained(run / "final")
-    order = TrainingOrder(read_rows(config.data.train), config.seed)
-    masked = [int(noised(tokenizer, config, order[place])[3].sum()) for place in range(8)]
     by_rank = [
-        (sum(masked[start : start + 4 : 2]), sum(masked[start + 1 : start + 4 : 2])) for start in (0, 4)
+        [sum(int(noised(tokenizer, config, draw)[3].sum()) for draw in draws) for (draws,) in step]
+        for step in dealt_to_two_ranks(config, micro_batch_size=2)[:2]
     ]
     assert any(min(counts) == 0 < max(counts) for counts in by_rank), by_rank
 
@@ -211,6 +230,20 @@ def test_each_step_is_logged_once_with_its_rates(runs):
     assert (
         read_metrics(run, "train/lr/lora") == read_metrics(run, "train/lr/new_tokens") == [0.02, 0.02, 0.01]
     )
+
+
+def test_the_stream_is_logged(runs):
+    run = runs / "mixed-2x1x2"
+    batches = planned_batches(run_config(run))
+    from_few = np.cumsum([sum(draw.fields in ROWS[:4] for draw in draws) for draws in batches])
+    assert read_metrics(run, "data/share/few") == pytest.approx(from_few / [4, 8, 12])
+    assert read_metrics(run, "data/share/many") == pytest.approx(1 - from_few / [4, 8, 12])
+    assert read_metrics(run, "data/epoch") == pytest.approx(np.array([4, 8, 12]) / 11)
+    assert 0 < max(read_metrics(run, "data/rows_in_buckets")) < 4
+    assert set(read_metrics(run, "data/batches_ready")) <= {0, 1, 2, 3}
+    assert read_metrics(runs / "mixed-2x2_without_threads", "data/batches_ready") == [0, 0, 0]
+    for stage in ("wait", "plan", "read", "decode", "collate"):
+        assert [seconds > 0 for seconds in read_metrics(run, f"data/{stage}_seconds")] == [True] * 3
 
 
 def test_evaluating_between_steps_changes_nothing(runs):

@@ -1,0 +1,1 @@
+"""Benchmarks of the trainer. Those of the kernels are in kernels/benchmarks/."""

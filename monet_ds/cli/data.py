@@ -1,0 +1,81 @@
+"""The `monet-ds data` commands."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from monet_ds.cli.arguments import Config, Overrides, load
+from monet_ds.cli.data_views import show_preview, show_report
+from monet_ds.config.schema import RunConfig
+from monet_ds.environment import prepare_process
+from monet_ds.errors import UserError
+from monet_ds.recipes.registry import build_reader
+
+if TYPE_CHECKING:
+    from monet_ds.data.reader import RowReader
+
+app = typer.Typer(no_args_is_help=True, help="Look at a run's rows, or prepare them. No weights are loaded.")
+
+
+@app.command()
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Read every row, and report what is kept, what is dropped and why, the lengths and the mix."""
+    run = load(config, overrides)
+    with redirect_stdout(sys.stderr):  # whatever libraries print is not part of the report
+        reader = _reader(run)
+        from monet_ds.inspection.check import check_data
+
+        report = check_data(run, reader)
+    if as_json:
+        print(json.dumps(report, indent=2), flush=True)
+    else:
+        show_report(report)
+    if report["problems"]:
+        raise UserError("\n".join(report["problems"]))
+
+
+@app.command()
+def preview(
+    config: Config,
+    overrides: Overrides = None,
+    row: Annotated[int | None, typer.Option(min=1, help="Which of the source's rows. Default: 1.")] = None,
+    source: Annotated[str | None, typer.Option(help="Default: the first by name.")] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="FILE:LINE", help="The row at this line of any file.")
+    ] = None,
+) -> None:
+    """Show a row as the model sees it, with supervised, masked and latent positions marked."""
+    run = load(config, overrides)
+    reader = _reader(run)
+    from monet_ds.inspection.preview import preview_row
+
+    show_preview(*preview_row(run, reader, source, row, at))
+
+
+@app.command()
+def tokenize(
+    config: Config,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: OUTPUT_DIR/tokenized.")] = None,
+) -> None:
+    """Pack plain text into rows of data.max_length tokens, for pre-training."""
+    run = load(config, overrides)
+    reader = _reader(run)
+    from monet_ds.inspection.packing import pack_texts
+
+    for file in pack_texts(run, reader, (out or run.output_dir / "tokenized").absolute()):
+        print(f"{file.path}: {file.texts} texts, {file.tokens} tokens, {file.rows} rows")
+    print("Name these files in data.train and data.eval, and train with llada.objective=pretrain.")
+
+
+def _reader(config: RunConfig) -> "RowReader":
+    prepare_process("auto")
+    return build_reader(config)

@@ -1,0 +1,140 @@
+"""The rows that a stream draws from: its sources, their index, and which of their rows take part."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from monet_ds.config.data import SourceSection, StreamSection
+from monet_ds.data.index.build import open_index
+from monet_ds.data.index.parts import Rule
+from monet_ds.data.index.store import MappedArray, Store
+from monet_ds.data.index.table import Index, IndexedFile
+from monet_ds.data.order.permutation import scramble
+from monet_ds.data.pool import default_workers
+from monet_ds.data.reader import digest
+from monet_ds.data.sources.catalogue import Source, held_out_sources, training_sources
+from monet_ds.errors import UserError
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sources: Sequence[Source]
+    index: Index
+    selection: MappedArray
+    """The ids of the rows that take part, ascending."""
+    notes: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.selection.values)
+
+    @cached_property
+    def first_files(self) -> np.ndarray:
+        return np.cumsum([0, *(len(source.files) for source in self.sources)])
+
+    @cached_property
+    def first_ids(self) -> np.ndarray:
+        """Where each source starts in the index, and where the last ends."""
+        return self.index.file_starts[self.first_files]
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """The same in the selection."""
+        return self.selection.values.searchsorted(self.first_ids)
+
+    @property
+    def sizes(self) -> list[int]:
+        return np.diff(self.bounds).tolist()
+
+    def rows_of(self, source: int) -> np.ndarray:
+        return self.selection.values[self.bounds[source] : self.bounds[source + 1]]
+
+    def files_of(self, source: int) -> list[IndexedFile]:
+        return self.index.files[self.first_files[source] : self.first_files[source + 1]]
+
+    def source_numbers(self, rows: np.ndarray) -> np.ndarray:
+        return self.first_ids.searchsorted(rows, "right") - 1
+
+    def summary(self, name: str) -> str:
+        reasons = self.index.reasons
+        lines = [f"{name}: {len(self)} rows kept, {sum(reason.count for reason in reasons)} dropped"]
+        lines += [
+            f"  {why.count} with {why.reason} (first: {why.examples[0]['location']})" for why in reasons
+        ]
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+
+    def announced(self, name: str, announce: Callable[[str], None]) -> "Corpus":
+        """Say what was kept. A source without rows is an error, or its share would quietly go to others."""
+        for source, size in zip(self.sources, self.sizes, strict=True):
+            if not size:
+                files = ", ".join(map(str, source.files[:3])) + (" and more" if len(source.files) > 3 else "")
+                raise UserError(f"No usable row in source '{source.name}': {files}.\n{self.summary(name)}")
+        announce(self.summary(name))
+        return self
+
+    def split(self, holdout: float | None) -> tuple["Corpus", "Corpus | None"]:
+        """The rows to train on, and those held out.
+
+        Each source holds out the rows with the smallest hashes. So the split does not depend on the seed
+        or on the order of the files, and equal rows stay on one side.
+        """
+        if holdout is None:
+            return self, None
+        sizes = np.array(self.sizes)
+        if holdout < 1:
+            counts = np.rint(sizes * holdout).astype(int)
+        else:
+            counts = np.diff(np.rint(self.bounds * min(1, holdout / len(self))).astype(int))
+        if not counts.any():
+            raise UserError(f"data.holdout = {holdout} holds out none of the {len(self)} rows. Raise it.")
+
+        def side(is_held: bool) -> Corpus:
+            def select() -> np.ndarray:
+                rows = map(self.rows_of, range(len(sizes)))
+                return np.concatenate(
+                    [
+                        own[self._is_held(own, count) == is_held]
+                        for own, count in zip(rows, counts, strict=True)
+                    ]
+                )
+
+            name = f"{self.index.table_name}.{digest(self.bounds.tolist(), counts.tolist(), is_held)}"
+            return replace(self, selection=self.index.store.array(name, select))
+
+        training, held_out = side(False), side(True)
+        if 0 in training.sizes:
+            name = self.sources[training.sizes.index(0)].name
+            raise UserError(
+                f"data.holdout = {holdout:g} leaves source '{name}' no row to train on. Lower it."
+            )
+        return training, held_out
+
+    def _is_held(self, rows: np.ndarray, count: int) -> np.ndarray:
+        hashes = scramble(self.index.records["content"][rows], 0)
+        return hashes <= np.partition(hashes, count - 1)[count - 1] if count else np.zeros(len(rows), bool)
+
+
+def open_training(settings: StreamSection, rule: Rule, *, read_all: bool = False) -> Corpus:
+    """`read_all` goes on past any number of broken rows."""
+    return _open(*training_sources(settings), settings, rule, read_all)
+
+
+def open_held_out(
+    sections: Mapping[str, SourceSection], settings: StreamSection, rule: Rule, *, read_all: bool = False
+) -> Corpus:
+    return _open(held_out_sources(sections), [], settings, rule, read_all)
+
+
+def _open(
+    sources: list[Source], notes: list[str], settings: StreamSection, rule: Rule, read_all: bool
+) -> Corpus:
+    index = open_index(
+        [file for source in sources for file in source.files],
+        rule,
+        Store(settings.index_dir),
+        settings.index_workers or default_workers(),
+        math.inf if read_all else settings.max_broken_rows,
+    )
+    return Corpus(sources, index, index.kept(), notes)

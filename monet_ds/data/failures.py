@@ -1,0 +1,30 @@
+"""Counting the rows that fail only when they are decoded."""
+
+from collections.abc import Callable, Mapping
+
+from monet_ds.errors import UserError
+
+
+class FailureTally:
+    """Each row counts once, however often it is drawn."""
+
+    def __init__(self, limit: int, total_rows: int, announce: Callable[[str], None]) -> None:
+        self._limit, self._total_rows, self._announce = limit, total_rows, announce
+        self._locations: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._locations)
+
+    def note(self, failures: Mapping[str, str]) -> None:
+        for location, message in failures.items():
+            if location in self._locations:
+                continue
+            self._locations.add(location)
+            if len(self) > self._limit:
+                raise UserError(
+                    f"{location}: {message}.\nMore than data.max_failed_rows = {self._limit} rows could "
+                    "not be decoded. Mend them, or raise that limit. `monet-ds data check` lists them all."
+                )
+            if len(self) == self._total_rows:
+                raise UserError(f"{location}: {message}.\nNone of the {len(self)} rows could be decoded.")
+            self._announce(f"{location}: {message}. The row keeps its slot, at weight zero.")

@@ -1,0 +1,78 @@
+"""Telling a file's form from its content, since names are often wrong."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import IO, cast
+
+from monet_ds.errors import UserError
+
+_HEAD_BYTES = 2**16
+_UNSUPPORTED = {
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"BZh9": "compressed with bzip2. Unpack it, or use gzip",
+    b"PK\x03\x04": "a zip archive. Unpack it",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
+    codecs.BOM_UTF16_LE: "not UTF-8 text. Save the file as UTF-8",
+    codecs.BOM_UTF16_BE: "not UTF-8 text. Save the file as UTF-8",
+}
+
+
+class Form(StrEnum):
+    LINES = "lines"
+    """Plain JSONL, the only form that is read in place."""
+    PACKED_LINES = "packed lines"
+    """JSONL that is compressed, or whose lines end in a bare carriage return."""
+    VALUES = "values"
+    """A JSON array, or objects that are spread over several lines each."""
+    TEXT = "text"
+    PARQUET = "parquet"
+    ARROW = "arrow"
+
+    def location(self, path: Path | str, line: int, row: int) -> str:
+        if self in (Form.PARQUET, Form.ARROW):
+            return f"{path}, row {line}"
+        # An array may have all its rows on one line.
+        return f"{path}:{line} (row {row})" if self is Form.VALUES else f"{path}:{line}"
+
+
+def detect(path: Path) -> Form:
+    with unpacked(path) as (stream, stored):
+        head, is_packed = stream.read(_HEAD_BYTES), stream is not stored
+    if not is_packed and head.startswith(b"PAR1"):
+        return Form.PARQUET
+    if not is_packed and head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return Form.ARROW
+    for start, problem in _UNSUPPORTED.items():
+        if head.startswith(start):
+            raise UserError(f"{path}:1: this is {problem}.")
+
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if re.match(rb"\[\s*[{\]]|\{[ \t]*[\r\n]\s*\"", text):
+        return Form.VALUES
+    if re.search(r"\.txt(\.gz)?$", path.name, re.IGNORECASE) and not re.match(rb"\{\s*[\"}]", text):
+        return Form.TEXT
+    return Form.PACKED_LINES if is_packed or re.match(rb"[^\n]*?\}\r+\{", text) else Form.LINES
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The content, and the file as stored, whose position shows the progress."""
+    try:
+        stored = path.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    with stored:
+        try:
+            is_gzip = stored.peek(2).startswith(b"\x1f\x8b")
+            yield (cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if is_gzip else stored), stored
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(
+                f"{path} is a damaged or unfinished gzip file ({error}). Fetch it again."
+            ) from error

@@ -1,0 +1,86 @@
+"""The rows of a JSON array of any size, found through a sliding window."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from monet_ds.data.rows import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE
+from monet_ds.errors import UserError
+
+_BLOCK_CHARACTERS = 2**20
+_NOT_SPACE = re.compile("[^ \t\n\r\ufeff]")
+# Only a value's end is wanted, so that a row's own faults can be counted as its own.
+_decode = json.JSONDecoder(strict=False, parse_int=len).raw_decode
+
+
+def json_values(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:
+    """Each row's first line, and its text on one line. The file holds arrays of rows, or bare rows."""
+    window = _Window(text, path)
+    while first := window.peek():
+        if first != "[":
+            yield window.value()
+            continue
+        window.step()
+        while window.peek() != "]":
+            yield window.value()
+            if window.peek() == ",":
+                window.step()
+            elif window.peek() != "]":
+                raise window.error("invalid JSON: expected ',' or ']' after a row")
+        window.step()
+
+
+class _Window:
+    def __init__(self, text: IO[str], path: Path) -> None:
+        self._text, self._path = text, path
+        self._content, self._position, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while not (found := _NOT_SPACE.search(self._content, self._position)):
+            self._move_to(len(self._content))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def step(self) -> None:
+        self._position += 1
+
+    def value(self) -> tuple[int, str]:
+        end = self._end_of_value()
+        line, text = self._line, self._content[self._position : end]
+        self._move_to(end)
+        return line, text.replace("\n", "\t")  # a tab is space between values, and as invalid inside a string
+
+    def error(self, problem: str, position: int = 0) -> UserError:
+        line = self._line + self._content.count("\n", self._position, position)
+        return UserError(f"{self._path}:{line}: {problem}.")
+
+    def _end_of_value(self) -> int:
+        while True:
+            try:
+                end = _decode(self._content, self._position)[1]
+            except RecursionError as error:
+                raise self.error(TOO_DEEP) from error
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._content) - 16
+                if not (may_be_cut and self._read_more()):
+                    raise self.error(f"invalid JSON: {error.msg.removesuffix(' at')}", error.pos) from error
+            else:
+                if end < len(self._content) - 16 or not self._read_more():  # a number may go on
+                    return end
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._content.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        pending = len(self._content) - self._position
+        if pending > MAX_ROW_BYTES + 16:
+            raise self.error(TOO_LARGE)
+        if block := self._text.read(max(_BLOCK_CHARACTERS, pending)):
+            self._content, self._position = self._content[self._position :] + block, 0
+        return bool(block)

@@ -1,0 +1,101 @@
+"""Joining the parts of all files into one table."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from monet_ds.data.formats.forms import Form
+from monet_ds.data.index.parts import RECORD, Findings, Part, Rejection, Status, key_number
+from monet_ds.data.index.store import MappedArray, Store
+from monet_ds.data.index.table import Index, IndexedFile, Manifest, Reason
+from monet_ds.errors import UserError
+
+_EXAMPLES_OF_A_REASON = 10
+
+Placed = list[tuple[str, Rejection]]
+
+
+def located(
+    parts: Sequence[Part], all_findings: Iterable[Findings]
+) -> Iterator[tuple[Part, Findings, int, Placed]]:
+    """Each part with the number of lines before it, and the place of each rejected row in its file."""
+    lines = rows = 0
+    for part, findings in zip(parts, all_findings, strict=True):
+        if part.start == 0:
+            lines = rows = 0
+        path, form = part.file.path, part.file.form
+        places = (form.location(path, lines + each.line, rows + each.row) for each in findings.rejections)
+        yield part, findings, lines, list(zip(places, findings.rejections, strict=True))
+        rows += findings.rows
+        lines += findings.lines if form is Form.LINES else 0
+
+
+def assemble(name: str, parts: Sequence[Part], store: Store) -> Index:
+    manifest, reasons, keys, shifts = Manifest(), dict[tuple[str, bool], Reason](), dict[str, int](), []
+    with store.writing(f"{name}.rejected.jsonl") as listing:
+        for part, findings, lines_before, rejections in located(parts, map(_complete_findings, parts)):
+            if part.start == 0:
+                file = part.file
+                manifest.files.append(
+                    IndexedFile(path=str(file.path), form=file.form, identity=file.identity)
+                )
+            manifest.files[-1].rows += findings.rows
+            manifest.files[-1].names_files |= findings.names_files
+            manifest.stamps |= findings.stamps
+            _note(rejections, reasons, listing)
+            shifts.append((lines_before, [key_number(keys, key, part.rule) for key in findings.keys]))
+    manifest.keys, manifest.reasons = list(keys), list(reasons.values())
+
+    def tables() -> Iterator[np.ndarray]:
+        for part, (lines_before, key_numbers) in zip(parts, shifts, strict=True):
+            records = part.stored_records()
+            records["line"] += lines_before
+            records["key"] = np.array(key_numbers or [0])[records["key"]]
+            yield records
+
+    _fingerprint(manifest, parts, tables())
+    # A table is named by its content and never replaced, since a running job may have it mapped.
+    table = MappedArray(store.folder / f"{manifest.table}.npy")
+    if not table.is_whole():
+        with store.writing(table.path.name) as output:
+            shape = (sum(file.rows for file in manifest.files),)
+            header = {"descr": RECORD.descr, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(output, header)
+            output.writelines(records.tobytes() for records in tables())
+    with store.writing(f"{name}.json") as output:
+        output.write(json.dumps(manifest.model_dump()).encode())
+    return Index(name, manifest, store)
+
+
+def _complete_findings(part: Part) -> Findings:
+    findings = part.stored_findings()
+    if findings is None or not findings.is_complete:
+        raise UserError(f"The index of {part.file.path} changed while it was being built. Start again.")
+    return findings
+
+
+def _note(rejections: Placed, reasons: dict[tuple[str, bool], Reason], listing: IO[bytes]) -> None:
+    for location, (*_, is_broken, why, message) in rejections:
+        reason = reasons.setdefault((why, is_broken), Reason(reason=why, is_broken=is_broken))
+        reason.count += 1
+        entry = {"location": location, "message": message}
+        if len(reason.examples) < _EXAMPLES_OF_A_REASON:
+            reason.examples.append(entry)
+        listing.write(json.dumps(entry | {"reason": why, "broken": is_broken}).encode() + b"\n")
+
+
+def _fingerprint(manifest: Manifest, parts: Sequence[Part], tables: Iterable[np.ndarray]) -> None:
+    """Name the table, and describe each file by its rows' values, whatever its form, path or age."""
+    whole, lengths, files = hashlib.sha256(), hashlib.sha256(), iter(manifest.files)
+    for part, records in zip(parts, tables, strict=True):
+        if part.start == 0:
+            file, content, validity = next(files), hashlib.sha256(), hashlib.sha256()
+        whole.update(records.tobytes())
+        lengths.update(records["length"].tobytes())
+        content.update(records["content"].tobytes())
+        validity.update((records["status"] == Status.KEPT).tobytes())
+        file.content, file.validity = content.hexdigest()[:12], validity.hexdigest()[:12]
+    manifest.table, manifest.lengths_digest = whole.hexdigest()[:32], lengths.hexdigest()[:32]

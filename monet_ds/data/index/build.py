@@ -1,0 +1,143 @@
+"""Opening an index, and building what it lacks.
+
+Ranks and jobs never talk to each other here. Each takes the parts that no other process holds, and then
+waits for the rest. That works whether or not they share the index's folder.
+"""
+
+import math
+import mmap
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from rich.filesize import decimal
+
+from monet_ds.data.formats.forms import detect
+from monet_ds.data.index.assemble import assemble, located
+from monet_ds.data.index.files import DataFile, identify
+from monet_ds.data.index.parts import Findings, Part, Rule, parts_of
+from monet_ds.data.index.store import Store, are_unchanged
+from monet_ds.data.index.table import Index
+from monet_ds.data.pool import in_parallel
+from monet_ds.data.reader import code_digest, digest
+from monet_ds.errors import UserError
+from monet_ds.progress import side_progress
+
+T = TypeVar("T")
+Report = Callable[[int], None]
+
+_BYTES_WORTH_A_WORKER = 2**19
+
+
+def open_index(
+    paths: Sequence[Path], rule: Rule, store: Store, workers: int, most_broken: float = math.inf
+) -> Index:
+    """Raises at the first broken row past `most_broken`, without reading the rest."""
+    here = Path(__file__).parent
+    rule = Rule(rule.measure, digest(rule.fingerprint, code_digest(here, here.parent)), rule.key)
+    identities = list(map(identify, paths))
+    name = digest(identities, rule.fingerprint, rule.key)
+    if (index := Index.stored(name, store)) and index.broken <= most_broken:
+        return index
+
+    store.sweep()
+    files = [
+        DataFile.of(path, detect(path), identity, store)
+        for path, identity in zip(paths, identities, strict=True)
+    ]
+    _convert(files, store, workers)
+    parts = [part for file in files for part in parts_of(file, rule, store)]
+    with closing(_measure(parts, workers, most_broken)) as findings:
+        broken = 0
+        for *_, rejections in located(parts, findings):
+            for location, rejection in rejections:
+                broken += rejection.is_broken
+                if broken > most_broken:
+                    raise UserError(f"{location}: {rejection.message}.\n{remedy_for_broken(most_broken)}")
+    with store.claim(name):
+        return Index.stored(name, store) or assemble(name, parts, store)
+
+
+def remedy_for_broken(most_broken: float) -> str:
+    skipped = f"That is more than data.max_broken_rows = {most_broken}. " if most_broken else ""
+    return (
+        f"{skipped}Mend it, or raise data.max_broken_rows to skip it. `monet-ds data check` lists them all."
+    )
+
+
+def _convert(files: Sequence[DataFile], store: Store, workers: int) -> None:
+    missing = [file for file in files if not file.is_ready()]
+
+    def unless_taken(number: int, report: Report) -> None:
+        missing[number].ensure_converted(store, report, wait=False)
+
+    for _ in _with_progress(
+        "converting", unless_taken, [file.path.stat().st_size for file in missing], workers
+    ):
+        pass
+    for file in missing:
+        file.ensure_converted(store, lambda done: None, wait=True)
+
+
+def _measure(parts: Sequence[Part], workers: int, most_broken: float) -> Generator[Findings, None, None]:
+    """In the files' order and as early as possible, so that every rank soon finds the same first error."""
+
+    def usable(part: Part) -> Findings | None:
+        findings = part.stored_findings()
+        is_enough = findings and (findings.is_complete or findings.broken > most_broken)
+        return findings if findings and is_enough and are_unchanged(findings.stamps) else None
+
+    def ensure(part: Part, report: Report, wait: bool) -> Findings | None:
+        if findings := usable(part):
+            return findings
+        with part.store.claim(part.name, wait=wait) as is_ours:
+            return (usable(part) or part.build(most_broken, report)) if is_ours else None
+
+    def unless_taken(number: int, report: Report) -> Findings | None:
+        return ensure(parts[number], report, wait=False)
+
+    unreported: deque[tuple[Part, Findings | None]] = deque()
+    sizes = [part.end - part.start for part in parts]
+    with closing(_with_progress("indexing", unless_taken, sizes, workers)) as outcomes:
+        for part, outcome in zip(parts, outcomes, strict=True):
+            unreported.append((part, outcome))
+            while unreported and (findings := unreported[0][1] or usable(unreported[0][0])):
+                unreported.popleft()
+                yield findings
+    for part, outcome in unreported:
+        findings = outcome or ensure(part, lambda done: None, wait=True)
+        assert findings is not None
+        yield findings
+
+
+def _with_progress(
+    label: str, task: Callable[[int, Report], T], sizes: Sequence[int], workers: int
+) -> Generator[T, None, None]:
+    if not sizes:
+        return
+    done = np.frombuffer(mmap.mmap(-1, 8 * len(sizes)), np.int64)  # forked workers share it
+    parent, total = os.getpid(), sum(sizes)
+    with side_progress(label, total, unit=decimal) as show:
+
+        def tick() -> None:
+            show(int(done.sum()))
+
+        def run(number: int) -> T:
+            def report(count: int) -> None:
+                done[number] = min(count, sizes[number])
+                if os.getpid() == parent:
+                    tick()
+
+            outcome = task(number, report)
+            report(sizes[number])
+            return outcome
+
+        workers = min(workers, 1 + total // _BYTES_WORTH_A_WORKER)
+        with closing(in_parallel(run, len(sizes), workers, tick)) as outcomes:
+            for outcome in outcomes:
+                tick()
+                yield outcome

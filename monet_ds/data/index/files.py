@@ -1,0 +1,62 @@
+"""A user's file as the index sees it: in place if it can seek, and otherwise as a converted copy."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from monet_ds.data import formats
+from monet_ds.data.formats.convert import convert
+from monet_ds.data.formats.forms import Form
+from monet_ds.data.index.store import Store, stamp
+from monet_ds.data.reader import code_digest, digest
+from monet_ds.errors import UserError
+
+_END_OF_COPY = b"0\t\n"  # a line without a row
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    form: Form
+    identity: str
+    seekable: Path
+
+    @classmethod
+    def of(cls, path: Path, form: Form, identity: str, store: Store) -> "DataFile":
+        return cls(path, form, identity, path if form is Form.LINES else store.folder / f"{identity}.rows")
+
+    def is_ready(self) -> bool:
+        if self.form is Form.LINES:
+            return True
+        try:
+            with self.seekable.open("rb") as copy:
+                copy.seek(-len(_END_OF_COPY), os.SEEK_END)
+                return copy.read() == _END_OF_COPY
+        except OSError:
+            return False
+
+    def ensure_converted(self, store: Store, report: Callable[[int], None], *, wait: bool) -> None:
+        with store.claim(self.identity, wait=wait) as is_ours:
+            if is_ours and not self.is_ready():
+                with store.writing(self.seekable.name) as output:
+                    convert(self.path, self.form, output, report)
+                    self.require_unchanged()
+                    output.write(_END_OF_COPY)
+
+    def require_unchanged(self) -> None:
+        if identify(self.path) != self.identity:
+            raise UserError(
+                f"{self.path} changed while it was being indexed. Start again once it is complete."
+            )
+
+
+def identify(path: Path) -> str:
+    """Names this version of the file, as this version of the code reads it."""
+    return digest(str(path), stamp(path), _reading_code())
+
+
+@cache
+def _reading_code() -> str:
+    return code_digest(Path(formats.__file__).parent)

@@ -1,0 +1,127 @@
+"""The folder that holds indexes. Any number of jobs may fill it at once, and any may be killed."""
+
+import fcntl
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from monet_ds.errors import UserError
+
+FORMAT_VERSION = 1
+_SECONDS_UNTIL_ABANDONED = 24 * 3600
+
+
+class MappedArray:
+    """An array in the page cache, which a node's ranks share. It pickles as its path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return np.asarray(np.load(self.path, mmap_mode="r"))
+
+    def is_whole(self) -> bool:
+        try:
+            return self.values is not None
+        except (OSError, ValueError, EOFError):
+            return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedArray, (self.path,)
+
+
+class Store:
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = (folder or _default_folder()) / f"v{FORMAT_VERSION}"
+
+    @contextmanager
+    def claim(self, name: str, *, wait: bool = True) -> Iterator[bool]:
+        """Yields whether no other process is making `name`. This only saves work: `writing` is safe alone."""
+        path = self.folder / "busy" / f"{name}.lock"
+        with self._explaining():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = path.open("ab")
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                is_ours = False
+            except OSError:  # a file system without locks
+                is_ours = True
+            else:
+                is_ours = True
+            yield is_ours
+            if is_ours:
+                path.unlink(missing_ok=True)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """The file gets its name only once it is whole."""
+        partial = self.folder / "busy" / f"{uuid.uuid4().hex}.partial"
+        with self._explaining():
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(self.folder / name)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def array(self, name: str, compute: Callable[[], np.ndarray]) -> MappedArray:
+        array = MappedArray(self.folder / f"{name}.npy")
+        if not array.is_whole():
+            with self.claim(name):
+                if not array.is_whole():
+                    with self.writing(array.path.name) as file:
+                        np.save(file, compute())
+        return array
+
+    def sweep(self) -> None:
+        """Remove what killed jobs were writing."""
+        for partial in (self.folder / "busy").glob("*.partial"):
+            with suppress(OSError):
+                if time.time() - partial.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
+                    partial.unlink()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the index to {self.folder.parent}: {error.strerror or error}. Set "
+                "data.index_dir to a folder with room."
+            ) from error
+
+
+def stamp(path: Path | str) -> str:
+    """Changes when a file is written, or a folder gains or loses a file. Copying can keep the mtime."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (called for many folders)
+    except (OSError, ValueError):
+        return "absent"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def are_unchanged(stamps: dict[str, str]) -> bool:
+    return all(stamp(path) == then for path, then in stamps.items())
+
+
+def _default_folder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()  # noqa: PTH111
+    folder = cache / "monet-ds" / "index"
+    if os.access(next(place for place in (folder, *folder.parents) if os.path.exists(place)), os.W_OK):  # noqa: PTH110
+        return folder
+    # Containers and compute nodes often have a home that cannot be written.
+    return Path(tempfile.gettempdir()) / f"monet-ds-index-{os.getuid()}"

@@ -1,0 +1,91 @@
+"""A finished index. A row's id is its place in the table, which lists the files' rows end to end."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from monet_ds.data.formats.forms import Form
+from monet_ds.data.index.files import DataFile
+from monet_ds.data.index.parts import Status
+from monet_ds.data.index.store import MappedArray, Store, are_unchanged
+
+
+class IndexedFile(BaseModel):
+    path: str
+    form: Form
+    identity: str
+    rows: int = 0
+    names_files: bool = False
+    content: str = ""
+    validity: str = ""
+
+
+class Reason(BaseModel):
+    """Why some rows are not kept."""
+
+    reason: str
+    is_broken: bool
+    count: int = 0
+    examples: list[dict[str, str]] = []
+
+
+class Manifest(BaseModel):
+    version: Literal[1] = 1
+    table: str = ""
+    lengths_digest: str = ""
+    keys: list[str] = []
+    files: list[IndexedFile] = []
+    reasons: list[Reason] = []
+    stamps: dict[str, str] = {}
+
+
+class Index:
+    def __init__(self, name: str, manifest: Manifest, store: Store) -> None:
+        self.store, self.table_name, self.lengths_digest = store, manifest.table, manifest.lengths_digest
+        self.files, self.reasons = manifest.files, manifest.reasons
+        self.keys = [json.loads(key) for key in manifest.keys]
+        self.rejected_listing = store.folder / f"{name}.rejected.jsonl"
+        self.data_files = [
+            DataFile.of(Path(file.path), file.form, file.identity, store) for file in self.files
+        ]
+        self.file_starts = np.cumsum([0, *(file.rows for file in self.files)])
+        self.broken = sum(reason.count for reason in self.reasons if reason.is_broken)
+        self._table = MappedArray(store.folder / f"{manifest.table}.npy")
+
+    @classmethod
+    def stored(cls, name: str, store: Store) -> "Index | None":
+        """None unless all of it is there and still true. Cleaners of scratch space remove single files."""
+        try:
+            manifest = Manifest.model_validate(json.loads((store.folder / f"{name}.json").read_bytes()))
+        except (OSError, ValueError):
+            return None
+        index = cls(name, manifest, store)
+        is_whole = (
+            index._table.is_whole()
+            and index.rejected_listing.exists()
+            and all(file.is_ready() for file in index.data_files)
+        )
+        return index if is_whole and are_unchanged(manifest.stamps) else None
+
+    @property
+    def records(self) -> np.ndarray:
+        return self._table.values
+
+    def kept(self) -> MappedArray:
+        return self.store.array(
+            f"{self.table_name}.kept", lambda: np.flatnonzero(self.records["status"] == Status.KEPT)
+        )
+
+    def file_numbers(self, rows: np.ndarray) -> np.ndarray:
+        return self.file_starts.searchsorted(rows, "right") - 1
+
+    def locations(self, rows: np.ndarray) -> list[str]:
+        numbers = self.file_numbers(rows)
+        lines, in_file = self.records["line"][rows].tolist(), (rows - self.file_starts[numbers] + 1).tolist()
+        files = (self.files[number] for number in numbers.tolist())
+        return [
+            file.form.location(file.path, *place) for file, *place in zip(files, lines, in_file, strict=True)
+        ]

@@ -1,0 +1,149 @@
+"""From the sequence of draws to global batches. Every rank plans all of them, so ranks agree unasked."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from monet_ds.config.data import StreamSection
+from monet_ds.data.corpus import Corpus
+from monet_ds.data.order.buckets import Buckets
+from monet_ds.data.order.draws import Draws, Origin
+
+Drawn = tuple[int, int]
+"""A row's place in the run, and its id."""
+
+_ROWS_COUNTED_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Schedule:
+    seed: int
+    batch_size: int
+    epochs: int | None = 1
+    steps: int | None = None
+    """Overrides `epochs`."""
+
+
+class Position(NamedTuple):
+    steps: int = 0
+    drawn: int = 0
+    buckets: Sequence[tuple[list[Drawn], int]] = ()
+    """Lists that only grow, each with its length at this moment, so that no step has to copy them."""
+
+    @property
+    def waiting(self) -> list[Drawn]:
+        """The rows that were drawn, and whose bucket is not yet full."""
+        return sorted(row for bucket, length in self.buckets for row in bucket[:length])
+
+
+class Plan(NamedTuple):
+    places: np.ndarray
+    rows: np.ndarray
+    after: Position
+
+
+class Planner:
+    def __init__(
+        self, corpus: Corpus, settings: StreamSection, schedule: Schedule, origin: Origin | None = None
+    ) -> None:
+        self.corpus, self.settings, self.schedule = corpus, settings, schedule
+        self.draws = Draws(corpus, settings, schedule.seed, origin)
+        self.buckets = Buckets(corpus, settings.buckets)
+        epochs = (None if schedule.steps else schedule.epochs) or (None if settings.cycle else 1)
+        self.end = min(self.draws.end_of(epochs) if epochs else math.inf, settings.max_samples or math.inf)
+
+    def plans(self, start: Position) -> Iterator[Plan]:
+        is_simple = self.buckets.count == 1 and not start.waiting
+        plans = self._in_order(start) if is_simple else self._by_bucket(start)
+        return itertools.islice(
+            plans, max(0, self.schedule.steps - start.steps) if self.schedule.steps else None
+        )
+
+    def total_steps(self, start: Position) -> int | None:
+        """Of the whole run, or None if it has no end."""
+        most, size = self.schedule.steps or math.inf, self.schedule.batch_size
+        if self.end == math.inf:
+            return self.schedule.steps
+        end = max(int(self.end), start.drawn)
+        steps = start.steps + -(-(end - start.drawn + len(start.waiting)) // size)
+        if self.buckets.count > 1 and steps < most:  # each bucket may end with a short batch
+            steps = start.steps + sum(-(-rows // size) for rows in self._rows_by_bucket(start, end).values())
+        return int(min(most, steps))
+
+    def consumed(self, position: Position) -> np.ndarray:
+        """How many rows of each source have been in a batch."""
+        counts = self.draws.counts(position.drawn)
+        waiting = np.array([row for _, row in position.waiting], np.int64)
+        return counts - np.bincount(self.corpus.source_numbers(waiting), minlength=len(counts))
+
+    def _in_order(self, start: Position) -> Iterator[Plan]:
+        steps, drawn, size = start.steps, start.drawn, self.schedule.batch_size
+        rows = np.empty(0, np.int64)
+        for chunk in self.draws.chunks(drawn, self.end):
+            rows = np.concatenate([rows, chunk])
+            while len(rows) >= size or (len(rows) and drawn + len(rows) == self.end):
+                batch, rows = rows[:size], rows[size:]
+                steps, drawn = steps + 1, drawn + len(batch)
+                yield Plan(np.arange(drawn - len(batch), drawn), batch, Position(steps, drawn))
+
+    def _by_bucket(self, start: Position) -> Iterator[Plan]:
+        """A bucket gives a batch the moment that it is full, so fewer than a batch of rows wait in each."""
+        steps, drawn, size = start.steps, start.drawn, self.schedule.batch_size
+        buckets: dict[int, list[Drawn]] = defaultdict(list)
+
+        def batch_from(number: int) -> Plan:
+            nonlocal steps
+            steps += 1
+            oldest = buckets.pop(number)
+            if rest := oldest[size:]:
+                buckets[number] = rest
+            places, rows = np.array(oldest[:size]).T
+            return Plan(
+                places, rows, Position(steps, drawn, [(each, len(each)) for each in buckets.values()])
+            )
+
+        for waiting, number in zip(start.waiting, self._waiting_buckets(start), strict=True):
+            buckets[number].append(waiting)
+        for number in list(buckets):  # overfull only if the run was resumed with other settings
+            while len(buckets.get(number, ())) >= size:
+                yield batch_from(number)
+
+        for chunk in self.draws.chunks(drawn, self.end):
+            for row, number in zip(chunk.tolist(), self.buckets.of(chunk).tolist(), strict=True):
+                bucket = buckets[number]
+                bucket.append((drawn, row))
+                drawn += 1
+                if len(bucket) == size:
+                    yield batch_from(number)
+        for number in sorted(buckets, key=lambda number: buckets[number][0]):
+            yield batch_from(number)
+
+    def _waiting_buckets(self, position: Position) -> list[int]:
+        return self.buckets.of(np.array([row for _, row in position.waiting], np.int64)).tolist()
+
+    def _rows_by_bucket(self, start: Position, end: int) -> Counter[int]:
+        total = Counter(self._waiting_buckets(start))
+
+        def add(source: int, first: int, last: int, times: int = 1) -> None:
+            for low in range(first, last, _ROWS_COUNTED_AT_ONCE):
+                rows = self.draws.rows(source, low, min(last, low + _ROWS_COUNTED_AT_ONCE))
+                numbers, counts = np.unique(self.buckets.of(rows), return_counts=True)
+                total.update(dict(zip(numbers.tolist(), (times * counts).tolist(), strict=True)))
+
+        spans = zip(self.draws.counts(start.drawn).tolist(), self.draws.counts(end).tolist(), strict=True)
+        for source, (first, last) in enumerate(spans):
+            order = self.draws.orders[source]
+            size = order.pass_size
+            # Whole passes hold the same rows, unless each skips others.
+            whole = 0 if order.skips_rows or first == last else max(0, last // size - -(-first // size))
+            boundary = -(-first // size) * size if whole else last
+            add(source, first, boundary)
+            if whole:
+                add(source, boundary, boundary + size, whole)
+                add(source, boundary + whole * size, last)
+        return total

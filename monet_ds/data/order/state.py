@@ -1,0 +1,172 @@
+"""A stream's position as plain data, and what has changed since it was saved."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from monet_ds.data.order.draws import Origin
+from monet_ds.data.order.permutation import shuffled
+from monet_ds.data.order.planner import Planner, Position
+from monet_ds.data.reader import digest
+from monet_ds.errors import UserError
+
+VERSION = 1
+_DECIDE_A_SOURCES_ORDER = ("seed", "shuffle", "skip_ratio", "NumPy's shuffle")
+_MOST_CHANGES_NAMED = 10
+
+
+class _File(NamedTuple):
+    name: str
+    content: str
+    validity: str
+
+
+class _Source(BaseModel):
+    passes: NonNegativeInt
+    offset: NonNegativeInt
+    mixed_from: NonNegativeInt
+    waiting: list[tuple[NonNegativeInt, NonNegativeInt]]
+    """The place in the run, and the row in the source, of each row in a bucket."""
+    weight: float | None
+    modality: str
+    rows: NonNegativeInt
+    files: list[_File]
+
+
+class _State(BaseModel):
+    version: Literal[1]
+    steps: NonNegativeInt
+    drawn: NonNegativeInt
+    options: dict[str, Any]
+    sources: dict[str, _Source]
+
+
+def save_state(planner: Planner, position: Position) -> dict[str, Any]:
+    return _describe(planner, position).model_dump(mode="json")
+
+
+def changes_since(stored: Mapping[str, Any], planner: Planner) -> list[str]:
+    """Each difference in the data or the options that would change the batches."""
+    then, now = _parse(stored), _describe(planner, Position(0, planner.draws.origin.place))
+    changes = [
+        f"{key} was {then.options.get(key)!r} and is now {value!r}"
+        for key, value in now.options.items()
+        if then.options.get(key) != value
+    ]
+    changes += [f"source '{name}' is gone" for name in then.sources if name not in now.sources]
+    for number, (name, source) in enumerate(now.sources.items()):
+        if name in then.sources:
+            paths = [file.path for file in planner.corpus.files_of(number)]
+            changes += [
+                f"source '{name}': {change}" for change in _changes(then.sources[name], source, paths)
+            ]
+        else:
+            changes.append(f"source '{name}' is new")
+    more = len(changes) - _MOST_CHANGES_NAMED
+    return changes[:_MOST_CHANGES_NAMED] + [f"and {more} more"] * (more > 0)
+
+
+def restore_state(
+    stored: Mapping[str, Any], planner: Planner, allow_changes: bool
+) -> tuple[Planner, Position]:
+    """With changes, each source whose own order still holds goes on where it was. The others start anew."""
+    changes = changes_since(stored, planner)
+    if changes and not allow_changes:
+        raise UserError(
+            "\n  ".join(["The stream has changed since this state was saved:", *changes])
+            + "\nUndo that, or allow the changes to go on with the new data and options."
+        )
+    then, now = _parse(stored), _describe(planner, Position(0, planner.draws.origin.place))
+    is_same_order = all(then.options.get(key) == now.options[key] for key in _DECIDE_A_SOURCES_ORDER)
+    counts, starts, waiting = [], [], []
+    for number, (name, source) in enumerate(now.sources.items()):
+        old = then.sources.get(name)
+        if old is None or not is_same_order or not _has_same_rows(old, source):
+            old = source.model_copy(update={"passes": 0, "offset": 0, "mixed_from": 0})
+        counts.append(old.passes * planner.draws.pass_sizes[number] + old.offset)
+        starts.append(counts[-1] if changes else old.mixed_from)
+        if starts[-1] > counts[-1] or any(row >= source.rows for _, row in old.waiting):
+            raise UserError(f"This stream state is damaged: its position in source '{name}' cannot be.")
+        waiting += [(place, int(planner.corpus.rows_of(number)[row])) for place, row in old.waiting]
+
+    origin = Origin(then.drawn - (sum(counts) - sum(starts)), starts)
+    restored = Planner(planner.corpus, planner.settings, planner.schedule, origin)
+    if origin.place < 0 or restored.draws.counts(then.drawn).tolist() != counts:
+        raise UserError("This stream state is damaged: its sources' positions do not fit together.")
+    return restored, Position(then.steps, then.drawn, [(waiting, len(waiting))])
+
+
+def _parse(stored: Mapping[str, Any]) -> _State:
+    version = stored.get("version") if isinstance(stored, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise UserError(f"Stream state version {version} is unknown to this release. Upgrade monet-ds.")
+    try:
+        return _State.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise UserError(f"This is not a state that `state_dict` gave ({place}: {first['msg']}).") from error
+
+
+def _describe(planner: Planner, position: Position) -> _State:
+    corpus, draws = planner.corpus, planner.draws
+    places, ids = np.array(position.waiting, np.int64).reshape(-1, 2).T
+    owners, sources = corpus.source_numbers(ids), {}
+    for number, (source, count) in enumerate(zip(corpus.sources, draws.counts(position.drawn), strict=True)):
+        passes, offset = divmod(int(count), draws.pass_sizes[number] or 1)
+        rows = corpus.rows_of(number).searchsorted(ids[owners == number])
+        sources[source.name] = _Source(
+            passes=passes,
+            offset=offset,
+            mixed_from=draws.origin.counts[number],
+            waiting=list(zip(places[owners == number].tolist(), rows.tolist(), strict=True)),
+            weight=source.weight,
+            modality=source.modality,
+            rows=len(corpus.rows_of(number)),
+            files=[
+                _File(Path(file.path).name, file.content, file.validity) for file in corpus.files_of(number)
+            ],
+        )
+    keys = {"shuffle", "skip_ratio", "holdout", "mixing", "cycle", "modality_weights", "buckets"}
+    options = {
+        "seed": planner.schedule.seed,
+        "batch_size": planner.schedule.batch_size,
+        **planner.settings.model_dump(mode="json", include=keys),
+        # NumPy does not promise that a seed shuffles alike in its next release.
+        "NumPy's shuffle": digest(shuffled(1000, [0]).tolist())[:8],
+    }
+    return _State(version=1, steps=position.steps, drawn=position.drawn, options=options, sources=sources)
+
+
+def _has_same_rows(then: _Source, now: _Source) -> bool:
+    """A file may have been moved, renamed or saved in another form."""
+    return then.rows == now.rows and [file[1:] for file in then.files] == [file[1:] for file in now.files]
+
+
+def _changes(then: _Source, now: _Source, paths: list[str]) -> Iterator[str]:
+    for key in ("weight", "modality"):
+        if getattr(then, key) != getattr(now, key):
+            yield f"its {key} was {getattr(then, key)!r} and is now {getattr(now, key)!r}"
+    if not _has_same_rows(then, now):
+        unspecific = "its files are in another order" if then.rows == now.rows else "it trains on other rows"
+        yield from list(_changed_files(then.files, now.files, paths)) or [unspecific]
+
+
+def _changed_files(then: list[_File], now: list[_File], paths: list[str]) -> Iterator[str]:
+    names, contents, wholes = (
+        {file.name for file in then},
+        {file.content for file in then},
+        {f[1:] for f in then},
+    )
+    for file, path in zip(now, paths, strict=True):
+        if file.content not in contents:
+            yield f"{path} {'has changed' if file.name in names else 'is new'}"
+        elif file[1:] not in wholes:
+            yield f"{path} is as it was, but other rows of it are dropped"
+    names, contents = {file.name for file in now}, {file.content for file in now}
+    yield from (
+        f"{file.name} is gone" for file in then if file.content not in contents and file.name not in names
+    )

@@ -1,0 +1,83 @@
+"""Spreading work over this machine's cores."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+import torch
+
+from monet_ds.errors import UserError
+
+T = TypeVar("T")
+
+_MOST_WORKERS = 32
+_TICK_SECONDS = 0.2
+_inherited: dict[str, Callable[[int], Any]] = {}
+
+
+def default_workers() -> int:
+    """This rank's share of the cores."""
+    ranks_here = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks_here))
+
+
+def in_parallel(
+    task: Callable[[int], T], count: int, workers: int, tick: Callable[[], None] = lambda: None
+) -> Generator[T, None, None]:
+    """`task(0)` to `task(count - 1)`, in order. `tick` is called while waiting. Closing ends the workers.
+
+    Workers are forked, so `task` may hold a tokenizer or be a closure, and nothing is imported again.
+    """
+    workers = min(workers, count)
+    if workers < 2 or multiprocessing.current_process().daemon:
+        yield from map(task, range(count))
+        return
+
+    context = multiprocessing.get_context("fork")
+    others = set(context.active_children())
+    with ProcessPoolExecutor(
+        workers, context, initializer=_start_worker, initargs=(task, os.getpid())
+    ) as pool:
+        submitted = (pool.submit(_run, number) for number in range(count))
+        running = deque(itertools.islice(submitted, 4 * workers))
+        own = set(context.active_children()) - others
+        try:
+            while running:
+                while not wait([running[0]], _TICK_SECONDS).done:
+                    tick()
+                running.extend(itertools.islice(submitted, 1))
+                yield running.popleft().result()
+        except BrokenProcessPool as error:
+            raise UserError(
+                "A process that was reading the data died, perhaps for lack of memory. "
+                "Lower data.index_workers."
+            ) from error
+        finally:
+            if running:  # or an early error would wait for them
+                for process in own:
+                    process.kill()
+
+
+def _start_worker(task: Callable[[int], Any], parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    _inherited["task"] = task
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _run(number: int) -> Any:
+    return _inherited["task"](number)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_TICK_SECONDS)
+    os._exit(1)

@@ -1,0 +1,85 @@
+"""Working ahead in threads, with the results in order."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Prefetcher(Generic[Item, Result]):
+    """Yields `work(item)` for each item. At most `depth` results exist that were not yet taken.
+
+    An error is raised in the place of its item, and ends the iteration. With no workers nothing runs ahead.
+    """
+
+    def __init__(
+        self, items: Iterator[Item], work: Callable[[Item], Result], workers: int, depth: int
+    ) -> None:
+        self._items, self._work = items, work
+        self._results: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
+        self._room = threading.Semaphore(depth)
+        self._turn = threading.Lock()
+        self._closed = threading.Event()
+        self._unclaimed: set[Future[Result]] = set()
+        self._threads = [
+            threading.Thread(target=self._run, name="monet-ds-prefetch", daemon=True) for _ in range(workers)
+        ]
+        # This also runs at exit, where a thread that is still inside torch would abort the process.
+        self._stop = weakref.finalize(self, _stop, self._closed, self._room, self._threads)
+        for thread in self._threads:
+            thread.start()
+
+    def __iter__(self) -> "Prefetcher[Item, Result]":
+        return self
+
+    def __next__(self) -> Result:
+        if self._closed.is_set():
+            raise StopIteration
+        try:
+            if not self._threads:
+                return self._work(next(self._items))
+            future = self._results.get()
+            result = future.result()
+        except BaseException:
+            self.close()
+            raise
+        self._unclaimed.discard(future)
+        self._room.release()
+        return result
+
+    @property
+    def ready(self) -> int:
+        return sum(future.done() and not future.exception() for future in self._unclaimed.copy())
+
+    def close(self) -> None:
+        """Waits for the work in hand, and lets go of the results and of what `work` holds."""
+        self._stop()
+        self._unclaimed.clear()
+        vars(self).pop("_work", None)
+        self._results = queue.SimpleQueue()
+
+    def _run(self) -> None:
+        while self._room.acquire() and not self._closed.is_set():
+            future: Future[Result] = Future()
+            try:
+                with self._turn:
+                    self._unclaimed.add(future)
+                    self._results.put(future)
+                    item = next(self._items)
+                future.set_result(self._work(item))
+            except BaseException as error:  # StopIteration too: the end travels in order, like an error
+                future.set_exception(error)
+                return
+
+
+def _stop(closed: threading.Event, room: threading.Semaphore, threads: list[threading.Thread]) -> None:
+    closed.set()
+    room.release(len(threads) + 1)
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join()

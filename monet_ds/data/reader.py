@@ -1,0 +1,49 @@
+"""What the stream asks of a recipe: how long a row is, and what it becomes."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from monet_ds.data.rows import Fields, Measure, canonical_json
+
+Role = Literal["context", "supervised", "masked", "latent", "image"]
+
+
+class Span(NamedTuple):
+    """A run of tokens that the model treats alike."""
+
+    role: Role
+    tokens: int
+    weight: float
+    text: str
+
+
+class RowReader(Protocol):
+    """It needs no weights. Several threads call `decode` and `collate` at once."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever `measure` could answer differently, so that the index is built again."""
+
+    def measure(self, fields: Fields) -> Measure:
+        """Raise BrokenRow or DroppedRow unless the row can be trained on."""
+
+    def decode(self, fields: Fields, rng: np.random.Generator) -> Any:
+        """One sample. All its randomness comes from `rng`, which belongs to its place in the run."""
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """A micro-batch. With no samples, one that runs at weight zero."""
+
+    def preview(self, sample: Any) -> Sequence[Span]: ...
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(canonical_json(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def code_digest(*folders: Path) -> str:
+    """Of the Python files in `folders`, so that no release has to remember to outdate an index."""
+    return digest([file.read_bytes() for folder in folders for file in sorted(folder.glob("*.py"))])

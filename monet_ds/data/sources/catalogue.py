@@ -1,0 +1,85 @@
+"""The sources of a stream, and the weight with which each is drawn."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from monet_ds.config.data import SourceSection, StreamSection
+from monet_ds.data.sources.lists import read_lists
+from monet_ds.data.sources.locate import locate
+from monet_ds.errors import UserError, suggestion
+
+_TRAINING_SPLITS = ("train",)
+_HELD_OUT_SPLITS = ("validation", "test")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: Sequence[Path]
+    weight: float | None
+    modality: str
+
+
+def training_sources(settings: StreamSection) -> tuple[list[Source], list[str]]:
+    """The sources in use, by name, and a note on each setting that has no effect."""
+    sections, notes = settings.train, list[str]()
+    if settings.file_list:
+        sections, without_files = read_lists(settings.file_list, settings.weight_list)
+        notes += [f"source '{name}' is unused: data.file_list gives it no file" for name in without_files]
+
+    by_modality, used = settings.modality_weights, {}
+    for name, section in sections.items():
+        if section.weight == 0:
+            notes.append(f"source '{name}' is unused: its weight is 0")
+        elif by_modality and not by_modality.get(section.modality):
+            notes.append(f"source '{name}' is unused: data.modality_weights gives '{section.modality}' none")
+        else:
+            used[name] = section
+    for modality, weight in by_modality.items():
+        if weight and all(section.modality != modality for section in used.values()):
+            raise UserError(
+                f"data.modality_weights names '{modality}', but no source in use has that modality. "
+                + suggestion(modality, {section.modality for section in sections.values()})
+            )
+    if not used:
+        raise UserError("\n  ".join(["No source is left to draw from.", *notes]))
+
+    unweighted = sorted(name for name, section in used.items() if section.weight is None)
+    if len(unweighted) < len(used):
+        if settings.mixing == "round_robin":
+            notes.append("the sources' weights are unused: data.mixing is round_robin")
+        elif unweighted:
+            raise UserError(
+                f"Source '{unweighted[0]}' has no weight, but others have. Give every source a weight, or "
+                "none to mix them by size."
+            )
+    return _located(used, _TRAINING_SPLITS), notes
+
+
+def held_out_sources(sections: Mapping[str, SourceSection]) -> list[Source]:
+    return _located(sections, _HELD_OUT_SPLITS)
+
+
+def draw_weights(sources: Sequence[Source], sizes: Sequence[int], settings: StreamSection) -> list[float]:
+    """A modality's weight is shared among its sources in proportion to their own."""
+    own = [
+        1.0 if settings.mixing == "round_robin" else float(source.weight or size)
+        for source, size in zip(sources, sizes, strict=True)
+    ]
+    if not settings.modality_weights:
+        return own
+    totals = dict.fromkeys(settings.modality_weights, 0.0)
+    for source, weight in zip(sources, own, strict=True):
+        totals[source.modality] += weight
+    return [
+        settings.modality_weights[source.modality] * (weight / totals[source.modality])
+        for source, weight in zip(sources, own, strict=True)
+    ]
+
+
+def _located(sections: Mapping[str, SourceSection], usual_splits: Sequence[str]) -> list[Source]:
+    return [
+        Source(name, locate(section, usual_splits), section.weight, section.modality)
+        for name, section in sorted(sections.items())
+    ]

@@ -1,0 +1,82 @@
+"""The files of one split of a `datasets` folder, or of a dataset on the Hugging Face Hub."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from monet_ds.config.fields import DATA_ENDING
+from monet_ds.errors import UserError, suggestion
+from monet_ds.files import read_json_object
+
+_SPLITS_FILE, _STATE_FILE = "dataset_dict.json", "state.json"
+
+
+class SplitChoice(NamedTuple):
+    subset: str | None
+    split: str | None
+    usual_splits: Sequence[str]
+
+    def among(self, splits: Iterable[str], dataset: Path) -> str:
+        known = list(map(str, splits))
+        wanted = [self.split] if self.split else known if len(known) == 1 else self.usual_splits
+        for split in wanted:
+            if split in known:
+                return split
+        raise UserError(
+            f"{dataset} has no split '{wanted[0]}'. Set the source's split. {suggestion(wanted[0], known)}"
+        )
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return (folder / _SPLITS_FILE).is_file() or (
+        (folder / _STATE_FILE).is_file() and (folder / "dataset_info.json").is_file()
+    )
+
+
+def dataset_files(dataset: Path, choice: SplitChoice) -> list[Path]:
+    """`dataset` is an absolute folder, or else a name on the Hub."""
+    if dataset.is_absolute() and is_saved_dataset(dataset):
+        return _saved_files(dataset, choice)
+    try:
+        return _loaded_files(dataset, choice)
+    except UserError:
+        raise
+    except Exception as error:  # the library's errors share no base class
+        cause = " ".join(str(error.__cause__ or error).split())[:400] or type(error).__name__
+        what = (
+            f"Cannot load the folder {dataset}" if dataset.is_absolute() else f"'{dataset}' is no path here"
+        )
+        raise UserError(f"{what}, and the `datasets` library gave: {cause}") from error
+
+
+def _saved_files(folder: Path, choice: SplitChoice) -> list[Path]:
+    has_splits = (folder / _SPLITS_FILE).is_file()
+    if choice.subset or (choice.split and not has_splits):
+        raise UserError(
+            f"{folder} was saved without {'subsets' if choice.subset else 'splits'}. Remove that key."
+        )
+    try:
+        if has_splits:
+            folder /= choice.among(read_json_object(folder / _SPLITS_FILE)["splits"], folder)
+        return [folder / file["filename"] for file in read_json_object(folder / _STATE_FILE)["_data_files"]]
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder} is not as `save_to_disk` writes it. Save the dataset again.") from error
+
+
+def _loaded_files(dataset: Path, choice: SplitChoice) -> list[Path]:
+    import datasets  # takes a second, and most runs never need it
+
+    builder = datasets.load_dataset_builder(str(dataset), choice.subset)
+    files_by_split = getattr(builder.config, "data_files", None)
+    if files_by_split is None:  # offline, from the library's cache
+        split = choice.among(builder.info.splits, dataset)
+    else:
+        split = choice.among(files_by_split, dataset)
+        files = list(map(Path, files_by_split[split]))
+        # Read in place, where errors can name a line.
+        is_ours = builder.name in ("json", "parquet") and all(DATA_ENDING.search(file.name) for file in files)
+        if is_ours and dataset.is_absolute():
+            return files
+    builder.download_and_prepare()
+    return [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]

@@ -1,0 +1,155 @@
+"""The stream as a torch dataset, for programs of their own."""
+
+import copy
+import itertools
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch.utils.data import IterableDataset, get_worker_info
+
+from monet_ds.config.data import StreamSection
+from monet_ds.config.loader import check_arguments
+from monet_ds.data.corpus import open_training
+from monet_ds.data.failures import FailureTally
+from monet_ds.data.index.parts import Rule
+from monet_ds.data.loading import Batch, Decode, Loader
+from monet_ds.data.order.planner import Planner, Position, Schedule
+from monet_ds.data.order.state import save_state
+from monet_ds.data.rows import Fields, Measure
+from monet_ds.data.stream import Stream
+from monet_ds.errors import UserError
+
+_log = logging.getLogger("monet_ds.data")
+
+
+class _Arguments(StreamSection):
+    batch_size: PositiveInt
+    seed: int = Field(ge=0, lt=2**32)
+    epochs: PositiveInt | None
+    steps: PositiveInt | None
+    rank: NonNegativeInt
+    world_size: PositiveInt
+
+
+class DataStream(IterableDataset[Batch]):
+    """Yields this rank's share of each global batch of `batch_size` rows. docs/data.md is its manual.
+
+    `sources` and `options` are the config's `data.train` and its other `data.*` keys. `steps` overrides
+    `epochs`; with neither, the stream has no end. `decode(row, rng)` runs in background threads.
+    `measure(row)` gives a row's length at indexing; change `measure_version` whenever it changes.
+    """
+
+    _has_ended: bool
+    _length: int | None
+    _failures: FailureTally
+    _is_read_by_workers: torch.Tensor
+
+    def __init__(
+        self,
+        sources: Any = None,
+        *,
+        batch_size: int,
+        seed: int = 42,
+        epochs: int | None = 1,
+        steps: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        decode: Decode | None = None,
+        measure: Callable[[Fields], int] | None = None,
+        measure_version: str | None = None,
+        **options: Any,
+    ) -> None:
+        if rank is None and world_size is None:
+            rank, world_size = _launched_as()
+        given = {"train": sources, "batch_size": batch_size, "seed": seed, "epochs": epochs, "steps": steps}
+        settings = check_arguments(_Arguments, given | {"rank": rank, "world_size": world_size} | options)
+        if settings.rank >= settings.world_size:
+            raise UserError(f"rank ({rank}) must be below world_size ({world_size}).")
+        if (measure is None) != (measure_version is None):
+            raise UserError("Pass measure and measure_version together. The index is stored under that name.")
+
+        lengths = None if measure is None else lambda fields: Measure(operator.index(measure(fields)))
+        corpus = open_training(settings, Rule(lengths, repr(measure_version), settings.buckets.by_key))
+        corpus.announced("sources", _log.warning if corpus.index.reasons or corpus.notes else _log.info)
+        training, self._held_out = corpus.split(settings.holdout)
+        schedule = Schedule(settings.seed, settings.batch_size, settings.epochs, settings.steps)
+        loader = Loader(settings.rank, settings.world_size, settings.batch_size, decode)
+        self._use(Stream(Planner(training, settings, schedule), loader))
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Goes on after the last batch handed out. Once a loop has reached the end, the next starts anew."""
+        stream, worker = self._stream, get_worker_info()
+        if self._has_ended:
+            planner = stream.planner
+            self._use(
+                stream := Stream(Planner(planner.corpus, planner.settings, planner.schedule), stream.loader)
+            )
+        batches: Any
+        if worker is None:
+            batches = stream.batches()
+        else:
+            self._is_read_by_workers.fill_(True)
+            plans = stream.planner.plans(stream.position)
+            batches = stream.prefetch(itertools.islice(plans, worker.id, None, worker.num_workers))
+        with closing(batches):
+            for batch in batches:
+                self._failures.note(batch.failures)
+                yield batch
+        self._has_ended = worker is None
+
+    def __len__(self) -> int:
+        """The steps from the start to the end, which are the same on every rank."""
+        if self._length is None:
+            self._length = self._stream.planner.total_steps(self._stream.position)
+        if self._length is None:
+            raise TypeError("This stream has no end. Give it epochs, steps or max_samples.")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """The position after the last batch handed out, or after `after`. Plain JSON, equal on all ranks."""
+        if after is None and self._is_read_by_workers:
+            raise UserError(
+                "A DataLoader's workers read copies of this stream, so it cannot know what you consumed. "
+                "Call state_dict(after=batch) with the last batch that you used."
+            )
+        position: Position = self._stream.position if after is None else after._plan.after
+        return save_state(self._stream.planner, position)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        self._stream.load_state_dict(state, allow_changes)
+        self._use(self._stream)
+
+    def held_out(self) -> "DataStream":
+        """The rows that `holdout` set aside: each once, in order, with the same noise each time."""
+        if self._held_out is None:
+            raise UserError("This stream holds no rows out. Pass holdout, such as 0.01 or 500.")
+        planner, other = self._stream.planner, copy.copy(self)
+        other._use(Stream.held_out(self._held_out, planner.settings, planner.schedule, self._stream.loader))
+        other._held_out = None
+        return other
+
+    def close(self) -> None:
+        """Stop the threads of an unfinished loop. Leaving a `for` loop does so too."""
+        self._stream.close()
+
+    def _use(self, stream: Stream) -> None:
+        planner = stream.planner
+        self._stream, self._has_ended, self._length = stream, False, None
+        self._failures = FailureTally(planner.settings.max_failed_rows, len(planner.corpus), _log.warning)
+        self._is_read_by_workers = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
+
+
+def _launched_as() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))

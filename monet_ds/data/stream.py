@@ -1,0 +1,88 @@
+"""The stream: planned batches, loaded ahead, with the position of those that were handed out."""
+
+import time
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from monet_ds.config.data import StreamSection
+from monet_ds.data.corpus import Corpus
+from monet_ds.data.index.fetch import RowFetcher
+from monet_ds.data.loading import Batch, Loader
+from monet_ds.data.order.planner import Plan, Planner, Position, Schedule
+from monet_ds.data.order.seeds import Purpose
+from monet_ds.data.order.state import restore_state, save_state
+from monet_ds.data.prefetch import Prefetcher
+
+
+class Stream:
+    def __init__(self, planner: Planner, loader: Loader) -> None:
+        self.planner, self.loader, self.position = planner, loader, Position()
+        self._prefetcher: Prefetcher[tuple[Plan, float], Batch] | None = None
+
+    @classmethod
+    def held_out(
+        cls, corpus: Corpus, settings: StreamSection, schedule: Schedule, loader: Loader
+    ) -> "Stream":
+        """Each row once and in order, with the same noise every time."""
+        plain: dict[str, Any] = {
+            "shuffle": False,
+            "cycle": False,
+            "skip_ratio": 0.0,
+            "max_samples": None,
+            "modality_weights": {},
+        }
+        planner = Planner(
+            corpus, settings.model_copy(update=plain), Schedule(schedule.seed, schedule.batch_size)
+        )
+        return cls(planner, replace(loader, noise=Purpose.EVALUATION_NOISE))
+
+    @property
+    def ready(self) -> int:
+        """How many batches wait to be taken."""
+        return self._prefetcher.ready if self._prefetcher else 0
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """From the position on, which each one advances."""
+        self.close()
+        self._prefetcher = prefetcher = self.prefetch(self.planner.plans(self.position))
+        with closing(prefetcher):
+            for batch in prefetcher:
+                self.position = batch._plan.after
+                yield batch
+        if self._prefetcher is not prefetcher:
+            raise RuntimeError("The stream was closed, resumed or iterated again during this loop.")
+        self._prefetcher = None
+
+    def prefetch(self, plans: Iterator[Plan]) -> Prefetcher[tuple[Plan, float], Batch]:
+        corpus, settings, seed = self.planner.corpus, self.planner.settings, self.planner.schedule.seed
+        fetcher, loader = RowFetcher(corpus.index), self.loader
+        return Prefetcher(
+            _timed(plans),
+            lambda timed: loader.load(*timed, corpus, fetcher, seed),
+            settings.workers,
+            settings.prefetch,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return save_state(self.planner, self.position)
+
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
+        self.planner, self.position = restore_state(state, self.planner, allow_changes)
+        self.close()
+
+    def close(self) -> None:
+        if self._prefetcher:
+            self._prefetcher.close()
+        self._prefetcher = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_prefetcher": None}
+
+
+def _timed(plans: Iterator[Plan]) -> Iterator[tuple[Plan, float]]:
+    started = time.perf_counter()
+    for plan in plans:
+        yield plan, time.perf_counter() - started
+        started = time.perf_counter()

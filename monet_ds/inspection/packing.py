@@ -1,0 +1,110 @@
+"""`monet-ds data tokenize`: texts joined end to end, and cut into rows of `data.max_length` tokens."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
+from urllib.parse import quote
+
+import numpy as np
+
+from monet_ds.config.schema import RunConfig
+from monet_ds.data.corpus import Corpus, open_held_out, open_training
+from monet_ds.data.index.fetch import RowFetcher
+from monet_ds.data.index.parts import Rule
+from monet_ds.data.packed import PackedRows
+from monet_ds.data.pool import default_workers, in_parallel
+from monet_ds.data.reader import RowReader, digest
+from monet_ds.data.rows import Fields, Measure, parse_row
+from monet_ds.errors import UserError
+from monet_ds.files import staged
+from monet_ds.progress import say, side_progress
+
+_BYTES_A_TASK = 2**20
+
+
+@runtime_checkable
+class DocumentReader(Protocol):
+    """A recipe that can pre-train."""
+
+    fingerprint: str
+    packed: PackedRows
+
+    def document_text(self, fields: Fields) -> str: ...
+
+    def document_tokens(self, fields: Fields) -> list[int]:
+        """With whatever marks a text's start and end."""
+
+
+class PackedFile(NamedTuple):
+    path: Path
+    texts: int
+    tokens: int
+    rows: int
+
+
+def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFile]:
+    """Writes `train/SOURCE.jsonl`, and `eval/SOURCE.jsonl` for held-out texts."""
+    if not isinstance(reader, DocumentReader):
+        raise UserError(f"The {config.recipe} recipe does not pre-train on plain text. Use a llada config.")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} already exists. Choose another folder with --out, or remove it.")
+    data = config.data
+    rule = Rule(
+        lambda fields: Measure(len(reader.document_text(fields))), digest(reader.fingerprint, "text"), None
+    )
+    # Texts are held out before they are joined, or one could end in training and go on in a held-out row.
+    training, held_out = open_training(data, rule).announced("data.train", say).split(data.holdout)
+    if data.eval:
+        held_out = open_held_out(data.eval, data, rule).announced("data.eval", say)
+
+    written = []
+    try:
+        with staged(out) as partial:
+            for folder, corpus in (("train", training), ("eval", held_out)):
+                for number, source in enumerate(corpus.sources if corpus else ()):
+                    assert corpus is not None
+                    name = Path(folder, f"{quote(source.name, safe='')}.jsonl")
+                    if texts := len(corpus.rows_of(number)):
+                        chunks = _tokens(corpus, number, reader, data.index_workers or default_workers())
+                        tokens = _write_rows(partial / name, chunks, data.max_length, reader.packed)
+                        written.append(PackedFile(out / name, texts, tokens, -(-tokens // data.max_length)))
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}.") from error
+    return written
+
+
+def _tokens(corpus: Corpus, source: int, reader: DocumentReader, workers: int) -> Iterator[np.ndarray]:
+    rows = corpus.rows_of(source)
+    task_of = corpus.index.records["size"][rows].cumsum() // _BYTES_A_TASK
+    tasks = np.split(rows, np.flatnonzero(np.diff(task_of)) + 1)
+
+    def tokenize(number: int) -> np.ndarray:
+        texts = RowFetcher(corpus.index).fetch(tasks[number])
+        documents = (reader.document_tokens(parse_row(text)) for text in texts)
+        return np.fromiter(itertools.chain.from_iterable(documents), np.uint32)
+
+    label = f"tokenising {corpus.sources[source].name}"
+    with (
+        side_progress(label, len(rows)) as show,
+        closing(in_parallel(tokenize, len(tasks), workers)) as chunks,
+    ):
+        for done, chunk in zip(itertools.accumulate(map(len, tasks)), chunks, strict=True):
+            yield chunk
+            show(done)
+
+
+def _write_rows(path: Path, chunks: Iterator[np.ndarray], length: int, packed: PackedRows) -> int:
+    """The last row may be short, so that no token is lost. Returns the number of tokens."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rest, tokens = np.empty(0, np.uint32), 0
+    with path.open("w", encoding="utf-8") as file:
+        for chunk in chunks:
+            tokens += len(chunk)
+            rest = np.concatenate([rest, chunk])
+            whole, rest = np.split(rest, [len(rest) // length * length])
+            file.writelines(map(packed.pack, whole.reshape(-1, length).tolist()))
+        if len(rest):
+            file.write(packed.pack(rest.tolist()))
+    return tokens

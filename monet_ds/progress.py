@@ -1,0 +1,67 @@
+"""What the user sees of long work: bars in a terminal, and plain lines in a log. Only rank 0 speaks."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class _Reporter:
+    def __init__(self, stderr: bool) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=stderr)
+        self._bars = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            transient=True,
+        )
+
+    def say(self, message: str) -> None:
+        if _is_first_rank():
+            self._console.print(message)
+
+    @contextmanager
+    def progress(
+        self, label: str, total: int, lines: int = 0, unit: Callable[[int], str] = str
+    ) -> Iterator[Callable[..., None]]:
+        """Yields `show(done, detail="")`. A log gets about `lines` lines, and more if the work is slow."""
+        started = last_line = time.monotonic()
+        has_bar = self._console.is_terminal and _is_first_rank()
+        is_outermost = not self._bars.tasks
+        task = self._bars.add_task(label, total=total, status="")
+
+        def show(done: int, detail: str = "") -> None:
+            nonlocal last_line
+            now = time.monotonic()
+            count = f"{unit(done)}/{unit(total)}"
+            left = f"{timedelta(seconds=round((now - started) / done * (total - done)))} left" if done else ""
+            status = "  ".join(filter(None, (count, detail, left)))
+            is_due = lines and (done in (1, total) or done % max(1, total // lines) == 0)
+            if has_bar:
+                self._bars.update(task, completed=done, status=status)
+            if is_due or (not has_bar and now - last_line >= _SECONDS_BETWEEN_LINES):
+                self.say(f"{label} {count}  {detail}" if has_bar else f"{label} {status}")
+                last_line = now
+
+        with self._bars if has_bar and is_outermost else nullcontext():
+            try:
+                yield show
+            finally:
+                self._bars.remove_task(task)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+_output, _errors = _Reporter(stderr=False), _Reporter(stderr=True)
+say, progress = _output.say, _output.progress
+side_progress = _errors.progress
+"""On standard error, for work that also runs under `--json` or inside a user's program."""

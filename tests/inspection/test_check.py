@@ -1,0 +1,127 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+from PIL import Image
+
+from monet_ds.data import DataStream
+from tests.recipes.latent.test_training import make_row
+from tests.support.streams import write_jsonl
+
+PLAIN = ["llada.chat_template=false", "llada.pad_to_multiple=1"]
+
+
+def sized(tokens):
+    """Each digit is a token, and EOS is one more."""
+    return {"prompt": "1", "answer": "2" * (tokens - 2)}
+
+
+def test_counts_reasons_places_and_lengths(data_command, tmp_path):
+    rows = [
+        *map(sized, range(3, 103)),
+        sized(200),
+        {"prompt": "1", "answer": " "},
+        sized(201),
+        {"prompt": "1"},
+    ]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    arguments = [*PLAIN, "data.max_length=150", "data.holdout=10", "train.global_batch_size=8"]
+    result = data_command("llada", "check", "--json", *arguments, "data.max_broken_rows=1")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0
+    assert [report[key] for key in ("kept", "dropped", "broken", "held_out", "steps")] == [100, 4, 1, 10, 12]
+    assert {each["reason"]: [row["location"] for row in each["examples"]] for each in report["reasons"]} == {
+        "more than data.max_length = 150 tokens": [f"{path}:101", f"{path}:103"],
+        "an empty answer": [f"{path}:102"],
+        "a wrong form": [f"{path}:104"],
+    }
+    assert report["lengths"] == {"min": 3, "p50": 52, "p90": 92, "p99": 101, "max": 102}
+
+    result = data_command("llada", "check", *arguments)
+    assert "data.train: 100 rows kept, 4 dropped" in result.stdout
+    assert f"  1 with a wrong form (broken)\n    {path}:104: the row has no 'answer'" in result.stdout
+    assert str(result.exception).startswith(f"{path}:104: the row has no 'answer'")
+
+
+def test_it_reads_past_broken_rows_and_lists_them_all(data_command, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"\\u001b[2J": 1\n' * 30)
+    result = data_command("llada", "check", "--json")
+    report = json.loads(result.stdout)
+    assert (report["kept"], report["dropped"]) == (0, 30)
+    assert "data.max_broken_rows=30" in str(result.exception)
+    listed = map(json.loads, Path(report["all_dropped"]).read_text().splitlines())
+    assert [row["location"] for row in listed] == [f"{tmp_path}/rows.jsonl:{line}" for line in range(1, 31)]
+    assert "has no usable row" in str(data_command("llada", "check", "data.max_broken_rows=30").exception)
+
+
+def test_the_mix_is_the_one_that_training_would_get(data_command, tmp_path):
+    sources = {
+        "long": {"path": str(write_jsonl(tmp_path / "long", [sized(30)] * 10)), "weight": 3},
+        "short": {"path": str(write_jsonl(tmp_path / "short", [sized(10)] * 90)), "weight": 1},
+    }
+    arguments = [
+        *PLAIN,
+        f"data.train={json.dumps(sources)}",
+        "train.max_steps=5",
+        "train.global_batch_size=8",
+    ]
+    for cycle, long_rows in ((True, 30), (False, 10)):
+        mix = json.loads(data_command("llada", "check", "--json", *arguments, f"data.cycle={cycle}").stdout)[
+            "sources"
+        ]
+        drawn = Counter(
+            name
+            for batch in DataStream(sources, batch_size=8, steps=5, cycle=cycle)
+            for name in batch.sources
+        )
+        assert (
+            {name: source["drawn"] for name, source in mix.items()}
+            == drawn
+            == {"long": long_rows, "short": 40 - long_rows}
+        )
+    assert [mix["long"][key] for key in ("passes", "share", "token_share")] == [1, 0.25, 0.5]
+    lines = data_command("llada", "check", *arguments).stdout.splitlines()
+    assert lines[-2].split() == ["long", "default", "3", "10", "30", "3.00", "75.0%", "90.0%"]
+
+
+def test_changed_settings_are_never_answered_from_an_old_index(data_command, tmp_path):
+    write_jsonl(tmp_path / "rows.jsonl", [sized(5) | {"text": "1"}])
+    for arguments, length in [([], 5), (["llada.pad_to_multiple=4"], 8), (["llada.objective=pretrain"], 2)]:
+        report = json.loads(data_command("llada", "check", "--json", *PLAIN, *arguments).stdout)
+        assert report["lengths"]["max"] == length
+
+
+def test_images_that_go_missing_break_or_are_mended_are_noticed(data_command, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [make_row(tmp_path, number, 1, 1) for number in range(4)])
+    images = sorted((tmp_path / "test" / "images").glob("*_0.png"))
+
+    def check():
+        result = data_command("latent", "check", "--json")
+        return json.loads(result.stdout), result.exception
+
+    assert check()[0]["kept"] == 4
+    images[0].unlink()
+    images[1].write_bytes(b"not an image")
+    images[2].write_bytes(images[2].read_bytes()[:100])
+    report, error = check()
+    assert [report[key] for key in ("kept", "dropped", "missing_images")] == [2, 2, 1]
+    assert [row["location"] for row in report["undecodable"]] == [f"{path}:3"]
+    assert f"{path}:1: image {images[0]} does not exist" in str(error)
+
+    Image.new("RGB", (32, 32)).save(images[1])  # in place, which its folder does not show
+    assert check()[0]["kept"] == 3
+    Image.new("RGB", (32, 32)).save(images[0])
+    report, error = check()
+    assert (report["kept"], len(report["undecodable"]), error) == (4, 1, None)
+    assert "cannot be decoded" in str(data_command("latent", "check", "data.max_failed_rows=0").exception)
+
+
+def test_an_over_long_row_is_dropped_whole(data_command, tmp_path):
+    """Wherever the limit falls, so never inside an image or a latent block."""
+    write_jsonl(tmp_path / "rows.jsonl", [make_row(tmp_path, 0, 1, 2)])
+    length = json.loads(data_command("latent", "check", "--json").stdout)["lengths"]["max"]
+    for limit, kept in ((length, 1), (length - 1, 0)):
+        assert (
+            json.loads(data_command("latent", "check", "--json", f"data.max_length={limit}").stdout)["kept"]
+            == kept
+        )
