@@ -34,6 +34,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "batches of 16": {"batch_size": 16},
     "no threads": {"workers": 0},
 }
+PEER_VARIANTS = {
+    "not shuffled": (0, False),
+    "not shuffled, Arrow batches": (0, True),
+    "shuffle buffer of 10,000": (10_000, False),
+}
 
 
 def write_rows(folder: Path, rows: int) -> None:
@@ -70,7 +75,7 @@ def stream(folder: Path, rows: int, options: dict[str, Any]) -> dict[str, float]
     return _consume(lambda: (batch.rows for batch in open_stream(folder, **options)), rows)
 
 
-def peer(folder: Path, rows: int, shuffle_buffer: int) -> dict[str, float]:
+def peer(folder: Path, rows: int, shuffle_buffer: int, as_arrow: bool) -> dict[str, float]:
     import datasets
 
     def batches() -> Iterator[Sized]:
@@ -80,7 +85,7 @@ def peer(folder: Path, rows: int, shuffle_buffer: int) -> dict[str, float]:
             parts, list(WEIGHTS.values()), 0, stopping_strategy="all_exhausted"
         )
         mixed = mixed.shuffle(0, buffer_size=shuffle_buffer) if shuffle_buffer else mixed
-        return (batch["id"] for batch in mixed.iter(BATCH_SIZE))
+        return (batch["id"] for batch in mixed.with_format("arrow" if as_arrow else None).iter(BATCH_SIZE))
 
     return _consume(batches, rows)
 
@@ -141,8 +146,9 @@ def measure(folder: Path, rows: int, timed_rows: int) -> Iterator[tuple[str, dic
     for name, options in VARIANTS.items():
         open_stream(folder, **options)  # the split and the buckets' edges are part of the index
         yield f"stream, {name}", _in_new_process(stream, folder, timed_rows, options)
-    for name, buffer in {"not shuffled": 0, "shuffle buffer of 10,000": 10_000}.items():
-        yield f"datasets, {name}", _in_new_process(peer, folder, timed_rows, buffer)
+    yield "stream, a whole epoch with buckets", _in_new_process(stream, folder, rows, BUCKETS)
+    for name, settings in PEER_VARIANTS.items():
+        yield f"datasets, {name}", _in_new_process(peer, folder, timed_rows, *settings)
     saved = _in_new_process(states, folder)
     for name, state in saved.items():
         yield f"resume at {name}", _in_new_process(resume, folder, state)
@@ -156,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument(
-        "--timed-rows", type=int, default=1_000_000, help="how many rows each reader is timed on"
+        "--timed-rows", type=int, default=300_000, help="how many rows each reader is timed on"
     )
     parser.add_argument("--scratch", type=Path, help="where the rows go: 200 bytes for each")
     arguments = parser.parse_args()

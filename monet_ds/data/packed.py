@@ -29,7 +29,7 @@ class PackedRows:
                 )
             if row.get("tokenizer") != self._tokenizer_name:
                 raise BrokenRow(
-                    "it was packed with another tokenizer than this model's. Run `monet-ds data tokenize` again",
+                    "it was packed with another tokenizer. Run `monet-ds data tokenize` with this model",
                     reason="another tokenizer",
                 )
         token_ids, size = field(row, "input_ids", list), self._vocabulary_size

@@ -124,4 +124,8 @@ def _default_folder() -> Path:
     if os.access(next(place for place in (folder, *folder.parents) if os.path.exists(place)), os.W_OK):  # noqa: PTH110
         return folder
     # Containers and compute nodes often have a home that cannot be written.
-    return Path(tempfile.gettempdir()) / f"monet-ds-index-{os.getuid()}"
+    folder = Path(tempfile.gettempdir()) / f"monet-ds-index-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)  # it will hold copies of rows
+    if folder.lstat().st_uid != os.getuid():
+        raise UserError(f"{cache} cannot be written, and {folder} is another user's. Set data.index_dir.")
+    return folder
