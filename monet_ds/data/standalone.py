@@ -47,7 +47,6 @@ class DataStream(IterableDataset[Batch]):
     """
 
     _has_ended: bool
-    _length: int | None
     _failures: FailureTally
     _is_read_by_workers: torch.Tensor
 
@@ -106,11 +105,10 @@ class DataStream(IterableDataset[Batch]):
 
     def __len__(self) -> int:
         """The steps from the start to the end, which are the same on every rank."""
-        if self._length is None:
-            self._length = self._stream.planner.total_steps(self._stream.position)
-        if self._length is None:
+        length = self._stream.planner.total_steps(self._stream.position)
+        if length is None:
             raise TypeError("This stream has no end. Give it epochs, steps or max_samples.")
-        return self._length
+        return length
 
     def __bool__(self) -> bool:
         return True
@@ -144,7 +142,7 @@ class DataStream(IterableDataset[Batch]):
 
     def _use(self, stream: Stream) -> None:
         planner = stream.planner
-        self._stream, self._has_ended, self._length = stream, False, None
+        self._stream, self._has_ended = stream, False
         self._failures = FailureTally(planner.settings.max_failed_rows, len(planner.corpus), _log.warning)
         self._is_read_by_workers = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
 

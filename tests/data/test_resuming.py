@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from monet_ds.data import DataStream, DroppedRow
 from monet_ds.data.order import draws
+from monet_ds.data.order.planner import Planner
 from monet_ds.errors import UserError
 from tests.support.streams import batch_ids, ids, numbered, weighted, write_jsonl, write_sources
 
@@ -82,6 +83,8 @@ def test_stopping_anywhere_on_any_ranks_gives_the_batches_of_one_run(
             batches += some
             assert total == length
     assert batches == expected
+    uncounted = run_ranks(sources, 1, steps_to_take=stops[0][0], **options)[1] | {"total_steps": None}
+    assert run_ranks(sources, 1, uncounted, steps_to_take=0, **options)[2] == length
     assert state == last_state
 
 
@@ -168,21 +171,41 @@ def test_changes_are_named_and_refused_unless_allowed(paths, weights, options, m
     assert [batch.step for batch in stream] == list(range(3, 10))
 
 
-@given(steps=st.integers(0, 9), batch_size=st.integers(1, 8), buckets=st.sampled_from([{}, {"by_length": 2}]))
-def test_allowed_changes_lose_and_repeat_no_row_and_resume_again(paths, steps, batch_size, buckets):
+@settings(max_examples=60)
+@given(
+    steps=st.integers(0, 16),
+    batch_size=st.integers(1, 8),
+    buckets=st.sampled_from([{}, {"by_length": 2}]),
+    is_weighted=st.booleans(),
+)
+def test_allowed_changes_lose_and_repeat_no_row_and_resume_again(
+    paths, steps, batch_size, buckets, is_weighted
+):
     """The new source sorts first, so positions that were kept by number would shift."""
-    old = {"batch_size": 5, "cycle": False, "buckets": {"by_key": "kind"}}
-    before, state, _ = run_ranks(weighted(paths, b=1, c=1), 1, steps_to_take=steps, **old)
-    sources, new = weighted(paths, a=1, b=1, c=4), old | {"batch_size": batch_size, "buckets": buckets}
+    old = {"batch_size": 5, "epochs": 2, "cycle": not is_weighted, "buckets": {"by_key": "kind"}}
+    new = old | {"batch_size": batch_size, "buckets": buckets}
+    sources = weighted(paths, a=1, b=1, c=9) if is_weighted else paths
+    before, state, _ = run_ranks({name: sources[name] for name in "bc"}, 1, steps_to_take=steps, **old)
     stream = DataStream(sources, **new)
     stream.load_state_dict(state, allow_changes=True)
-    between = batch_ids(itertools.islice(stream, 2))
+    between = batch_ids(itertools.islice(stream, 1))
     after, _, length = run_ranks(sources, 2, stream.state_dict(), **new)
     assert after == [sorted(batch) for batch in batch_ids(stream)]
     assert length == len(before + between + after)
-    assert Counter(itertools.chain(*before, *between, *after)) == Counter(
-        ids(DataStream(paths, batch_size=9))
+    epochs_with_a = 2 if state["drawn"] <= 12 + 33 else 1
+    expected = ids(DataStream(paths["a"], batch_size=9, epochs=epochs_with_a))
+    expected += ids(DataStream([paths["b"], paths["c"]], batch_size=9, epochs=2))
+    assert Counter(itertools.chain(*before, *between, *after)) == Counter(expected)
+
+
+def test_resuming_does_not_count_the_steps_again_unless_the_run_is_longer(paths, monkeypatch):
+    options = {"batch_size": 4, "buckets": {"by_key": "kind"}}
+    _, state, length = run_ranks(paths, 1, steps_to_take=2, **options)
+    assert run_ranks(paths, 1, state, epochs=2, **options)[2] == len(
+        run_ranks(paths, 1, epochs=2, **options)[0]
     )
+    monkeypatch.delattr(Planner, "_count_steps")
+    assert run_ranks(paths, 1, state, **options)[2] == length
 
 
 def test_new_weights_hold_from_the_change_on(paths):

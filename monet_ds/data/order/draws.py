@@ -37,12 +37,15 @@ class Draws:
             np.random.SeedSequence([seed, Purpose.MIXING, order.salt]).generate_state(1, np.uint64)[0]
             for order in self.orders
         ]
+        weights = draw_weights(corpus.sources, self.pass_sizes, settings)
+        # Sources mixed by size end their passes together anyway. Saying so keeps that true after a change.
+        self.cycles = settings.cycle and weights != self.pass_sizes
         self._mixer = Mixer(
-            draw_weights(corpus.sources, self.pass_sizes, settings),
+            weights,
             self.pass_sizes,
             self.origin.counts,
             keys if settings.mixing == "weighted" else None,
-            settings.cycle,
+            self.cycles,
         )
 
     def end_of(self, epochs: int) -> int:

@@ -50,7 +50,10 @@ class Mixer:
         """Each source's start and quota in the round that holds `draw`, and the draw's place in it."""
         if self._cycle:
             return self._starts, np.full(len(self._starts), np.inf), draw
-        rest = np.where(self._starts == 0, self._sizes, -self._starts % self._sizes.clip(min=1))
+        # The first round is what is left of the one that was under way at `starts`.
+        passes, offsets = np.divmod(self._starts, self._sizes.clip(min=1))
+        has_ended = (offsets == 0) & (passes > max(0, (passes - (offsets == 0)).max()))
+        rest = np.where(has_ended, 0, self._sizes - offsets)
         if draw < rest.sum():
             return self._starts, rest, draw
         rounds, draw = divmod(draw - int(rest.sum()), int(self._sizes.sum()))

@@ -56,6 +56,7 @@ class Planner:
         self.buckets = Buckets(corpus, settings.buckets)
         epochs = (None if schedule.steps else schedule.epochs) or (None if settings.cycle else 1)
         self.end = min(self.draws.end_of(epochs) if epochs else math.inf, settings.max_samples or math.inf)
+        self.known_total: int | None = None
 
     def plans(self, start: Position) -> Iterator[Plan]:
         is_simple = self.buckets.count == 1 and not start.waiting
@@ -66,14 +67,9 @@ class Planner:
 
     def total_steps(self, start: Position) -> int | None:
         """Of the whole run, or None if it has no end."""
-        most, size = self.schedule.steps or math.inf, self.schedule.batch_size
-        if self.end == math.inf:
-            return self.schedule.steps
-        end = max(int(self.end), start.drawn)
-        steps = start.steps + -(-(end - start.drawn + len(start.waiting)) // size)
-        if self.buckets.count > 1 and steps < most:  # each bucket may end with a short batch
-            steps = start.steps + sum(-(-rows // size) for rows in self._rows_by_bucket(start, end).values())
-        return int(min(most, steps))
+        if self.known_total is None:
+            self.known_total = self.schedule.steps if self.end == math.inf else self._count_steps(start)
+        return self.known_total
 
     def consumed(self, position: Position) -> np.ndarray:
         """How many rows of each source have been in a batch."""
@@ -122,6 +118,14 @@ class Planner:
                     yield batch_from(number)
         for number in sorted(buckets, key=lambda number: buckets[number][0]):
             yield batch_from(number)
+
+    def _count_steps(self, start: Position) -> int:
+        most, size = self.schedule.steps or math.inf, self.schedule.batch_size
+        end = max(int(self.end), start.drawn)
+        steps = start.steps + -(-(end - start.drawn + len(start.waiting)) // size)
+        if self.buckets.count > 1 and steps < most:  # each bucket may end with a short batch
+            steps = start.steps + sum(-(-rows // size) for rows in self._rows_by_bucket(start, end).values())
+        return int(min(most, steps))
 
     def _waiting_buckets(self, position: Position) -> list[int]:
         return self.buckets.of(np.array([row for _, row in position.waiting], np.int64)).tolist()

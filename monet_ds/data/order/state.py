@@ -1,5 +1,6 @@
 """A stream's position as plain data, and what has changed since it was saved."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -42,10 +43,15 @@ class _State(BaseModel):
     drawn: NonNegativeInt
     options: dict[str, Any]
     sources: dict[str, _Source]
+    limits: tuple[int | None, int | None] = (None, None)
+    total_steps: NonNegativeInt | None = None
+    """Under those limits on rows and steps. With buckets, counting them takes a pass over the index."""
 
 
 def save_state(planner: Planner, position: Position) -> dict[str, Any]:
-    return _describe(planner, position).model_dump(mode="json")
+    state = _describe(planner, position)
+    state.limits, state.total_steps = _limits(planner), planner.total_steps(position)
+    return state.model_dump(mode="json")
 
 
 def changes_since(stored: Mapping[str, Any], planner: Planner) -> list[str]:
@@ -81,11 +87,17 @@ def restore_state(
         )
     then, now = _parse(stored), _describe(planner, Position(0, planner.draws.origin.place))
     is_same_order = all(then.options.get(key) == now.options[key] for key in _DECIDE_A_SOURCES_ORDER)
+    continued = {
+        name: old
+        for name, old in then.sources.items()
+        if is_same_order and name in now.sources and _has_same_rows(old, now.sources[name])
+    }
+    # Where each row comes once an epoch, a source that starts anew joins the epoch that is under way.
+    epoch = max((old.passes - (old.offset == 0) for old in continued.values()), default=0)
+    passes = 0 if planner.draws.cycles else max(0, epoch)
     counts, starts, waiting = [], [], []
     for number, (name, source) in enumerate(now.sources.items()):
-        old = then.sources.get(name)
-        if old is None or not is_same_order or not _has_same_rows(old, source):
-            old = source.model_copy(update={"passes": 0, "offset": 0, "mixed_from": 0})
+        old = continued.get(name) or source.model_copy(update={"passes": passes, "offset": 0})
         counts.append(old.passes * planner.draws.pass_sizes[number] + old.offset)
         starts.append(counts[-1] if changes else old.mixed_from)
         if starts[-1] > counts[-1] or any(row >= source.rows for _, row in old.waiting):
@@ -96,7 +108,13 @@ def restore_state(
     restored = Planner(planner.corpus, planner.settings, planner.schedule, origin)
     if origin.place < 0 or restored.draws.counts(then.drawn).tolist() != counts:
         raise UserError("This stream state is damaged: its sources' positions do not fit together.")
+    if not changes and then.limits == _limits(restored):
+        restored.known_total = then.total_steps
     return restored, Position(then.steps, then.drawn, [(waiting, len(waiting))])
+
+
+def _limits(planner: Planner) -> tuple[int | None, int | None]:
+    return None if planner.end == math.inf else int(planner.end), planner.schedule.steps
 
 
 def _parse(stored: Mapping[str, Any]) -> _State:
