@@ -1,6 +1,8 @@
 """The commands as a user types them."""
 
+import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -59,6 +61,16 @@ def test_a_bad_image_on_one_rank_stops_both_with_one_message(demo, tmp_path, dam
     assert result.stdout.count("eval.jsonl:6: image ") == 1
     assert "Traceback" not in result.stdout
     assert (folder / "run").exists() == (damage == "truncated")
+
+
+def test_data_check_prints_only_json_and_then_its_error(demo, tmp_path):
+    folder, rows = demo[0] / "tiny-latent", tmp_path / "rows.jsonl"
+    rows.write_text((folder / "data" / "train.jsonl").read_text() + "{\n")
+    command = [BIN / "monet-ds", "data", "check", folder / "config.yaml", "--json", f"data.train={rows}"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["kept"], report["dropped"]) == (2, 96, 1)
+    assert result.stderr.startswith(f"error: {rows}:97: invalid JSON")
 
 
 @pytest.mark.parametrize(

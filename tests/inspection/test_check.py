@@ -125,3 +125,17 @@ def test_an_over_long_row_is_dropped_whole(data_command, tmp_path):
             json.loads(data_command("latent", "check", "--json", f"data.max_length={limit}").stdout)["kept"]
             == kept
         )
+
+
+def test_a_row_is_measured_again_when_its_images_or_the_latent_size_change(data_command, tmp_path):
+    write_jsonl(tmp_path / "rows.jsonl", [make_row(tmp_path, 0, 1, 1)])
+    image = tmp_path / "test" / "images" / "0_0.png"
+
+    def check(*overrides):
+        return json.loads(data_command("latent", "check", "--json", "data.max_length=150", *overrides).stdout)
+
+    assert check("latent.size=9")["lengths"]["max"] == check()["lengths"]["max"] + 1
+    for side, kept in ((640, 0), (32, 1)):
+        image.unlink()
+        Image.new("RGB", (side, side)).save(image)
+        assert check()["kept"] == kept
