@@ -32,6 +32,8 @@ def show_report(report: Mapping[str, Any]) -> None:
             cells = "{rows} {drawn} {passes:.2f} {share:.1%} {token_share:.1%}".format(**source).split()
             table.add_row(name, source["modality"], weight, *cells)
         _console.print(table, soft_wrap=False)
+        if left := report["left_in_buckets"]:
+            _console.print(f"{left} more rows are drawn, but their buckets do not fill before the run ends.")
 
 
 def _show_rows(name: str, report: Mapping[str, Any]) -> None:

@@ -1,15 +1,15 @@
 """The rows that a stream draws from: its sources, their index, and which of their rows take part."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from monet_ds.config.data import SourceSection, StreamSection
+from monet_ds.config.data import DataSection, StreamSection
 from monet_ds.data.index.build import open_index
-from monet_ds.data.index.parts import Rule
+from monet_ds.data.index.judging import Rule
 from monet_ds.data.index.store import MappedArray, Store
 from monet_ds.data.index.table import Index, IndexedFile
 from monet_ds.data.order.permutation import scramble
@@ -77,16 +77,13 @@ class Corpus:
     def split(self, holdout: float | None) -> tuple["Corpus", "Corpus | None"]:
         """The rows to train on, and those held out.
 
-        Each source holds out the rows with the smallest hashes. So the split does not depend on the seed
-        or on the order of the files, and equal rows stay on one side.
+        Each source holds out the rows with the smallest hashes. So the split does not depend on the seed,
+        the order of the files or the other sources, and equal rows stay on one side.
         """
         if holdout is None:
             return self, None
         sizes = np.array(self.sizes)
-        if holdout < 1:
-            counts = np.rint(sizes * holdout).astype(int)
-        else:
-            counts = np.diff(np.rint(self.bounds * min(1, holdout / len(self))).astype(int))
+        counts = (np.rint(sizes * holdout) if holdout < 1 else np.minimum(sizes, holdout)).astype(int)
         if not counts.any():
             raise UserError(f"data.holdout = {holdout} holds out none of the {len(self)} rows. Raise it.")
 
@@ -121,10 +118,8 @@ def open_training(settings: StreamSection, rule: Rule, *, read_all: bool = False
     return _open(*training_sources(settings), settings, rule, read_all)
 
 
-def open_held_out(
-    sections: Mapping[str, SourceSection], settings: StreamSection, rule: Rule, *, read_all: bool = False
-) -> Corpus:
-    return _open(held_out_sources(sections), [], settings, rule, read_all)
+def open_held_out(settings: DataSection, rule: Rule, training: Corpus, *, read_all: bool = False) -> Corpus:
+    return _open(*held_out_sources(settings.eval, training.sources), settings, rule, read_all)
 
 
 def _open(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from PIL import ExifTags, Image, ImageOps
 
@@ -26,11 +27,21 @@ def load_image(path: Path, size: Size) -> Image.Image:
     """RGB at `size`, with transparency shown on white."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # convert() would clip these to white, not scale them
-            image = image.convert("I").point(lambda level: level * (1 / 257))
+        if image.mode.startswith(("I", "F")):  # convert() would clip these, not scale them
+            scale = 255 / _white(image, stored.format)
+            image = image.convert("F").point(lambda level: level * scale + 0.5).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
+
+
+def _white(image: Image.Image, file_format: str | None) -> float:
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format == "PPM"):
+        return 65535
+    darkest, brightest = cast(tuple[float, float], image.getextrema())
+    if darkest < 0 or brightest > 255:
+        raise ValueError("its 32-bit levels have no agreed white. Save it with 8 or 16 bits")
+    return 1 if image.mode == "F" and brightest <= 1 else 255
 
 
 def _is_turned(image: Image.Image) -> bool:

@@ -58,6 +58,8 @@ class Prefetcher(Generic[Item, Result]):
 
     def close(self) -> None:
         """Waits for the work in hand, and lets go of the results and of what `work` holds."""
+        if not self._stop.alive:  # at exit, when modules may be gone
+            return
         self._stop()
         self._unclaimed.clear()
         vars(self).pop("_work", None)

@@ -1,7 +1,7 @@
 """A run config's rows and schedule, the same for training and for the commands that inspect them."""
 
 from monet_ds.config.schema import RunConfig
-from monet_ds.data.index.parts import Rule
+from monet_ds.data.index.judging import Rule
 from monet_ds.data.order.planner import Schedule
 from monet_ds.data.reader import RowReader
 

@@ -5,6 +5,7 @@ import itertools
 import logging
 import operator
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
@@ -18,13 +19,15 @@ from monet_ds.config.data import StreamSection
 from monet_ds.config.loader import check_arguments
 from monet_ds.data.corpus import open_training
 from monet_ds.data.failures import FailureTally
-from monet_ds.data.index.parts import Rule
+from monet_ds.data.index.judging import Rule
 from monet_ds.data.loading import Batch, Decode, Loader
 from monet_ds.data.order.planner import Planner, Position, Schedule
 from monet_ds.data.order.state import save_state
 from monet_ds.data.rows import Fields, Measure
 from monet_ds.data.stream import Stream
 from monet_ds.errors import UserError
+
+_IS_READ_BY_WORKERS, _LOADS = range(2)
 
 _log = logging.getLogger("monet_ds.data")
 
@@ -42,13 +45,15 @@ class DataStream(IterableDataset[Batch]):
     """Yields this rank's share of each global batch of `batch_size` rows. docs/data.md is its manual.
 
     `sources` and `options` are the config's `data.train` and its other `data.*` keys. `steps` overrides
-    `epochs`; with neither, the stream has no end. `decode(row, rng)` runs in background threads.
+    `epochs`; with neither, a cycling stream has no end. `decode(row, rng)` runs in background threads.
     `measure(row)` gives a row's length at indexing; change `measure_version` whenever it changes.
     """
 
     _has_ended: bool
     _failures: FailureTally
-    _is_read_by_workers: torch.Tensor
+    _loads: int
+    _shared: torch.Tensor
+    """Seen by a DataLoader's workers too: whether one has read, and how often a state was loaded."""
 
     def __init__(
         self,
@@ -67,8 +72,13 @@ class DataStream(IterableDataset[Batch]):
     ) -> None:
         if rank is None and world_size is None:
             rank, world_size = _launched_as()
+        elif rank is None or world_size is None:
+            raise UserError("Pass rank and world_size together, or neither to take the launcher's.")
         given = {"train": sources, "batch_size": batch_size, "seed": seed, "epochs": epochs, "steps": steps}
-        settings = check_arguments(_Arguments, given | {"rank": rank, "world_size": world_size} | options)
+        try:
+            settings = check_arguments(_Arguments, given | {"rank": rank, "world_size": world_size} | options)
+        except UserError as error:
+            raise UserError(re.sub(r"(?<![\w./])(data\.)?train\b(?=[.: ])", "sources", str(error))) from None
         if settings.rank >= settings.world_size:
             raise UserError(f"rank ({rank}) must be below world_size ({world_size}).")
         if (measure is None) != (measure_version is None):
@@ -86,15 +96,15 @@ class DataStream(IterableDataset[Batch]):
         """Goes on after the last batch handed out. Once a loop has reached the end, the next starts anew."""
         stream, worker = self._stream, get_worker_info()
         if self._has_ended:
-            planner = stream.planner
-            self._use(
-                stream := Stream(Planner(planner.corpus, planner.settings, planner.schedule), stream.loader)
-            )
+            self._has_ended = False
+            stream.rewind()
         batches: Any
         if worker is None:
             batches = stream.batches()
         else:
-            self._is_read_by_workers.fill_(True)
+            if self._shared[_LOADS] != self._loads:
+                raise UserError("A state was loaded after these workers had started. Make a new DataLoader.")
+            self._shared[_IS_READ_BY_WORKERS] = 1
             plans = stream.planner.plans(stream.position)
             batches = stream.prefetch(itertools.islice(plans, worker.id, None, worker.num_workers))
         with closing(batches):
@@ -115,7 +125,7 @@ class DataStream(IterableDataset[Batch]):
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         """The position after the last batch handed out, or after `after`. Plain JSON, equal on all ranks."""
-        if after is None and self._is_read_by_workers:
+        if after is None and self._shared[_IS_READ_BY_WORKERS]:
             raise UserError(
                 "A DataLoader's workers read copies of this stream, so it cannot know what you consumed. "
                 "Call state_dict(after=batch) with the last batch that you used."
@@ -125,7 +135,8 @@ class DataStream(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         self._stream.load_state_dict(state, allow_changes)
-        self._use(self._stream)
+        self._has_ended, self._loads = False, self._loads + 1
+        self._shared[_IS_READ_BY_WORKERS], self._shared[_LOADS] = 0, self._loads
 
     def held_out(self) -> "DataStream":
         """The rows that `holdout` set aside: each once, in order, with the same noise each time."""
@@ -144,7 +155,7 @@ class DataStream(IterableDataset[Batch]):
         planner = stream.planner
         self._stream, self._has_ended = stream, False
         self._failures = FailureTally(planner.settings.max_failed_rows, len(planner.corpus), _log.warning)
-        self._is_read_by_workers = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
+        self._loads, self._shared = 0, torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
 
 
 def _launched_as() -> tuple[int, int]:

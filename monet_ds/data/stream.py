@@ -72,6 +72,12 @@ class Stream:
         self.planner, self.position = restore_state(state, self.planner, allow_changes)
         self.close()
 
+    def rewind(self) -> None:
+        self.close()
+        self.position, planner = Position(), self.planner
+        if any(planner.draws.origin.counts) or planner.draws.origin.place:
+            self.planner = Planner(planner.corpus, planner.settings, planner.schedule)
+
     def close(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()

@@ -11,7 +11,7 @@ from monet_ds.data import loading
 from monet_ds.data.corpus import open_held_out, open_training
 from monet_ds.data.failures import FailureTally
 from monet_ds.data.loading import STAGES, Loader
-from monet_ds.data.order.planner import Planner, Position
+from monet_ds.data.order.planner import Planner
 from monet_ds.data.order.state import changes_since
 from monet_ds.data.reader import RowReader
 from monet_ds.data.run_data import rule_of, schedule_of
@@ -81,8 +81,8 @@ class Feed:
         return named + f" and {more} more" * (more > 0)
 
     def rewind(self) -> None:
-        self.close()
-        self.stream.position = Position()
+        self.stream.rewind()
+        self._batches = None
 
     def close(self) -> None:
         self.stream.close()
@@ -104,7 +104,7 @@ def open_feeds(config: RunConfig, reader: RowReader) -> tuple[Feed, Feed | None]
         if held_out:
             say(f"data.holdout: {len(held_out)} of these rows are held out")
         if data.eval:
-            held_out = open_held_out(data.eval, data, rule).announced("data.eval", say)
+            held_out = open_held_out(data, rule, corpus).announced("data.eval", say)
     training = _agreed(Stream(Planner(corpus, data, schedule), loader))
     if training.total_steps < (schedule.steps or 0):
         cause = (

@@ -1,5 +1,6 @@
 """`monet-ds data check`: what a run would make of its rows."""
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -22,6 +23,7 @@ REPORT_VERSION = 1
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _ROWS_A_TASK = 256
+_MOST_ROWS_PLANNED = 10**8
 
 Report = dict[str, Any]
 
@@ -39,7 +41,7 @@ def check_data(config: RunConfig, reader: RowReader) -> Report:
         else:
             report |= {"held_out": len(held_out or ()), **_mix(Planner(training, data, schedule_of(config)))}
     if data.eval:
-        held_out = open_held_out(data.eval, data, rule, read_all=True)
+        held_out = open_held_out(data, rule, corpus, read_all=True)
         report["eval"] = _describe("data.eval", held_out, config, reader, problems)
     return report | {"problems": problems}
 
@@ -105,7 +107,12 @@ def _mix(planner: Planner) -> Report:
     """From the run's own order, up to its last step."""
     corpus, steps = planner.corpus, planner.total_steps(Position())
     assert steps is not None
-    drawn = planner.draws.counts(int(min(planner.end, steps * planner.schedule.batch_size))).tolist()
+    rows = int(min(planner.end, steps * planner.schedule.batch_size))
+    last = Position(steps, rows)
+    # What waits in buckets at the end is never trained on. In a very long run that is negligible.
+    if planner.buckets.count > 1 and planner.schedule.steps and rows <= _MOST_ROWS_PLANNED:
+        last = deque(planner.plans(Position()), maxlen=1)[0].after
+    drawn = planner.consumed(last).tolist()
     tokens = [
         rows * float(corpus.index.records["length"][corpus.rows_of(number)].mean())
         for number, rows in enumerate(drawn)
@@ -123,4 +130,4 @@ def _mix(planner: Planner) -> Report:
         }
         for number, source in enumerate(corpus.sources)
     }
-    return {"steps": steps, "sources": sources}
+    return {"steps": steps, "left_in_buckets": len(last.waiting), "sources": sources}

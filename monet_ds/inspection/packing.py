@@ -12,7 +12,7 @@ import numpy as np
 from monet_ds.config.schema import RunConfig
 from monet_ds.data.corpus import Corpus, open_held_out, open_training
 from monet_ds.data.index.fetch import RowFetcher
-from monet_ds.data.index.parts import Rule
+from monet_ds.data.index.judging import Rule
 from monet_ds.data.packed import PackedRows
 from monet_ds.data.pool import default_workers, in_parallel
 from monet_ds.data.reader import RowReader, digest
@@ -57,7 +57,7 @@ def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFi
     # Texts are held out before they are joined, or one could end in training and go on in a held-out row.
     training, held_out = open_training(data, rule).announced("data.train", say).split(data.holdout)
     if data.eval:
-        held_out = open_held_out(data.eval, data, rule).announced("data.eval", say)
+        held_out = open_held_out(data, rule, training).announced("data.eval", say)
 
     written = []
     try:

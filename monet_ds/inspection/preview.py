@@ -1,5 +1,6 @@
 """`monet-ds data preview`: one row as the model sees it. It needs no index, so settings are quick to try."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -46,13 +47,13 @@ def _in_source(config: RunConfig, name: str | None, wanted: int) -> tuple[str, b
 
 
 def _at_line(place: str) -> tuple[str, bytes]:
-    name, _, number = place.rpartition(":")
-    if not name or not number.isdecimal():
+    """`place` is written as a report writes it."""
+    if not (parts := re.fullmatch(r"(.+)(?::|, row )(\d+)(?: \(row (\d+)\))?", place)):
         raise UserError(f"--at must be FILE:LINE, such as train.jsonl:12, got {place!r}.")
-    for form, line, row, text in _rows(Path(name)):
-        if line == int(number):
-            return form.location(name, line, row), text
-        if line > int(number):
+    for form, line, row, text in _rows(Path(parts[1])):
+        if line == int(parts[2]) and row == int(parts[3] or row):
+            return form.location(parts[1], line, row), text
+        if line > int(parts[2]):
             break
     raise UserError(f"No row starts at {place}.")
 

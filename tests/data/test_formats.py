@@ -112,7 +112,12 @@ def test_joined_files_and_pythons_nan(tmp_path):
 def test_a_text_file_has_one_text_a_line(tmp_path):
     (tmp_path / "a.TXT").write_bytes('\ufeff  one "é"\r\n\r\n{two}\r\n'.encode())
     write_jsonl(tmp_path / "b.txt", [{"id": 1}])
-    assert read_all(tmp_path / "*") == [{"text": '  one "é"'}, {"text": "{two}"}, {"id": 1}]
+    (tmp_path / "c.txt").write_text("[ ] buy milk")
+    texts = [{"text": '  one "é"'}, {"text": "{two}"}, {"id": 1}, {"text": "[ ] buy milk"}]
+    assert read_all(tmp_path / "*") == texts
+    (tmp_path / "d.csv").write_text("a,b")
+    with pytest.raises(UserError, match="Save its rows as JSONL"):
+        read_all(tmp_path / "d.csv")
 
 
 def test_a_tables_own_types(tmp_path):
@@ -141,6 +146,7 @@ BROKEN = {
     "unclosed array": (b"[\n{},\n{}", "rows:3: invalid JSON: expected ',' or ']'"),
     "number": (b"{}\n3\n", "rows:2: a row must be a JSON object"),
     "number in array": (b"[{},\n3]", r"rows:2 \(row 2\): a row must be a JSON object"),
+    "null first": (b"[\nnull,\n{}]", r"rows:2 \(row 1\): a row must be a JSON object"),
     "latin-1": (b'{}\n{"a": "\xe9"}\n', "rows:2: this is not UTF-8"),
     "latin-1 in array": (b'[{},\n{"a": "\xe9"}]', r"rows:2 \(row 2\): this is not UTF-8"),
     "utf-16": ("{}".encode("utf-16"), "rows:1: this is not UTF-8"),

@@ -14,6 +14,9 @@ from monet_ds.data.rows import BrokenRow
     [
         (Image.new("L", (4, 4), 100), "grey.png", (100, 100, 100)),
         (Image.fromarray(np.full((4, 4), 257 * 100, np.uint16)), "deep.png", (100, 100, 100)),
+        (Image.fromarray(np.full((4, 4), 257 * 100, np.uint16)), "deep.pgm", (100, 100, 100)),
+        (Image.new("F", (4, 4), 0.5), "float.tiff", (128, 128, 128)),
+        (Image.new("I", (4, 4), 100), "whole.tiff", (100, 100, 100)),
         (Image.new("RGB", (4, 4), "red").convert("P"), "palette.gif", (255, 0, 0)),
         (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "clear.png", (255, 255, 255)),
         (Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "print.tiff", (0, 255, 255)),
@@ -61,3 +64,6 @@ def test_missing_and_damaged_files(tmp_path):
     (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:500])
     with pytest.raises(BrokenRow, match="cannot be read"):
         load_image(tmp_path / "a.png", (8, 8))
+    Image.new("F", (4, 4), 4000).save(tmp_path / "a.tiff")
+    with pytest.raises(BrokenRow, match="no agreed white"):
+        load_image(tmp_path / "a.tiff", (8, 8))

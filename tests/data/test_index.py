@@ -13,6 +13,9 @@ import pytest
 
 from monet_ds.data import BrokenRow, DataStream, DroppedRow
 from monet_ds.data.index import build, fetch, parts
+from monet_ds.data.index.judging import Rule
+from monet_ds.data.index.store import Store
+from monet_ds.data.rows import Measure
 from monet_ds.errors import UserError
 from tests.support.streams import ids, numbered, read_all, write_jsonl, write_sources
 
@@ -234,3 +237,29 @@ def test_many_files_take_few_descriptors(tmp_path, monkeypatch):
     assert max(counts)[0] <= 4 + 4  # and those that two threads are opening or closing
     assert sum(rows for _, rows in counts) == 80
     assert open_files() == 0
+
+
+def test_the_watched_folders_do_not_grow_with_the_rows(tmp_path):
+    path, store = write_jsonl(tmp_path / "a", numbered("r", 1000)), Store(tmp_path / "index")
+    rule = Rule(lambda row: Measure(1, [tmp_path / "images" / row["id"] / "0.png"]), "", None)
+    build.open_index([path], rule, store, workers=1)
+    (manifest,) = store.folder.glob("*.json")
+    assert list(json.loads(manifest.read_text())["stamps"]) == [str(tmp_path / "images")]
+
+
+def test_a_passing_disk_error_is_not_remembered(tmp_path):
+    path, errors = write_jsonl(tmp_path / "a", [{}]), [OSError(errno.EIO, "Input/output error")]
+
+    def measure(row):
+        if errors:
+            raise BrokenRow("its image cannot be read", about=path) from errors.pop()
+        return 1
+
+    with pytest.raises(UserError, match="cannot be read"):
+        read_all(path, measure=measure, measure_version="1")
+    assert read_all(path, measure=measure, measure_version="1") == [{}]
+
+
+def test_an_impossible_length_names_its_row(tmp_path):
+    with pytest.raises(ValueError, match=r"got -1\n.*r0"):
+        read_all(write_jsonl(tmp_path / "a", numbered("r", 1)), measure=lambda row: -1, measure_version="1")

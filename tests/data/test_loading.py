@@ -77,6 +77,7 @@ def test_threads_end_however_a_loop_ends(path):
 def test_a_program_may_exit_in_the_middle_of_a_loop(path):
     program = (
         "import sys, torch; from monet_ds.data import DataStream\n"
+        "def keeps_the_globals_until_the_modules_are_gone(): pass\n"
         "decode = lambda row, rng: torch.ones(300, 300).matrix_power(64)\n"
         "batches = iter(DataStream(sys.argv[1], batch_size=20, epochs=None, decode=decode)); next(batches)"
     )
@@ -162,3 +163,12 @@ def test_a_dataloader_gives_the_same_batches_and_resumes(path, num_workers):
     resumed = pickle.loads(pickle.dumps(DataStream(path, **options)))
     resumed.load_state_dict(stream.state_dict(after=first[-1]))
     assert first + list(DataLoader(resumed, batch_size=None, num_workers=num_workers)) == expected
+
+
+def test_workers_that_outlive_a_loaded_state_are_refused(path):
+    stream = DataStream(path, batch_size=8)
+    loader = DataLoader(stream, batch_size=None, num_workers=1, persistent_workers=True)
+    stream.load_state_dict(stream.state_dict(after=list(loader)[1]))
+    with pytest.raises(UserError, match="Make a new DataLoader"):
+        list(loader)
+    assert [batch.step for batch in DataLoader(stream, batch_size=None, num_workers=1)] == [3, 4, 5]

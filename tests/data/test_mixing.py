@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from monet_ds.data import DataStream
-from monet_ds.data.index import parts
+from monet_ds.data.index import judging
 from monet_ds.errors import UserError
 from tests.support.streams import batch_ids, ids, numbered, weighted, write_jsonl, write_sources
 
@@ -166,13 +166,13 @@ def test_a_bucket_key_may_be_nested_and_must_be_there(tmp_path, monkeypatch):
     ]
     with pytest.raises(UserError, match=r"b:4: the row has no 'info\.0\.size'"):
         DataStream(write_jsonl(tmp_path / "b", [*rows, {"info": []}]), **options)
-    monkeypatch.setattr(parts, "MAX_KEYS", 1)
+    monkeypatch.setattr(judging, "MAX_KEYS", 1)
     with pytest.raises(UserError, match="Choose a coarser key"):
         DataStream([write_jsonl(tmp_path / str(n), [row]) for n, row in enumerate(rows)], **options)
 
 
 @pytest.mark.parametrize(
-    ("holdout", "counts"), [(0.2, {"a": 1, "b": 2, "c": 7}), (20, {"a": 2, "b": 5, "c": 13})]
+    ("holdout", "counts"), [(0.2, {"a": 1, "b": 2, "c": 7}), (3, {"a": 3, "b": 3, "c": 3})]
 )
 def test_held_out_rows_are_never_trained_on_whatever_the_seed(paths, holdout, counts):
     streams = [DataStream(paths, batch_size=4, epochs=2, holdout=holdout, seed=seed) for seed in (1, 2)]
@@ -189,12 +189,12 @@ def test_equal_rows_stay_on_one_side_of_the_split(paths):
 
 
 def test_held_out_rows_ignore_what_thins_or_repeats_the_training_rows(paths):
-    options = {"holdout": 20, "decode": lambda row, rng: {"id": (row["id"], rng.random())}}
+    options = {"holdout": 4, "decode": lambda row, rng: {"id": (row["id"], rng.random())}}
     plain = DataStream(weighted(paths, a=9, b=1, c=1), batch_size=4, **options)
     other = DataStream(
         weighted(paths, a=9, b=1, c=1), batch_size=3, steps=1, skip_ratio=0.5, max_samples=2, **options
     )
-    assert len(set(ids(plain.held_out()))) == 20
+    assert len(set(ids(plain.held_out()))) == 12
     assert ids(plain.held_out()) == ids(other.held_out())
 
 

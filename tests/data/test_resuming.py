@@ -208,6 +208,26 @@ def test_resuming_does_not_count_the_steps_again_unless_the_run_is_longer(paths,
     assert run_ranks(paths, 1, state, **options)[2] == length
 
 
+def test_a_new_source_leaves_the_split_of_the_others_and_a_changed_one_is_announced(paths, tmp_path, caplog):
+    options = {"batch_size": 2, "holdout": 4}
+    before, state, _ = run_ranks({"c": paths["c"]}, 1, steps_to_take=9, **options)
+    stream = DataStream(paths, **options)
+    stream.load_state_dict(state, allow_changes=True)
+    everything = [*itertools.chain(*before), *ids(stream), *ids(stream.held_out())]
+    assert sorted(everything) == sorted(ids(DataStream(paths, batch_size=9)))
+    assert not caplog.text
+    DataStream({"c": paths["b"]}, **options).load_state_dict(state, allow_changes=True)
+    assert "Source 'c' starts anew" in caplog.text
+
+
+def test_other_lengths_are_a_change_only_where_they_decide_buckets(paths):
+    other = {"batch_size": 4, "measure": lambda row: len(row["id"]), "measure_version": "id"}
+    assert run_ranks(paths, 1, run_ranks(paths, 1, steps_to_take=1, batch_size=4)[1], **other)[0]
+    _, state, _ = run_ranks(paths, 1, steps_to_take=1, batch_size=4, buckets={"by_length": 2})
+    with pytest.raises(UserError, match="the rows' lengths"):
+        run_ranks(paths, 1, state, buckets={"by_length": 2}, **other)
+
+
 def test_new_weights_hold_from_the_change_on(paths):
     _, state, _ = run_ranks(weighted(paths, a=9, b=1), 1, batch_size=10, steps=20)
     stream = DataStream(weighted(paths, a=1, b=1), batch_size=10, steps=22)

@@ -35,7 +35,7 @@ def test_paths_that_name_nothing_are_errors(tmp_path):
         ([there, tmp_path / "b.jsonl"], "Cannot read .*b.jsonl: No such file"),
         ([there, tmp_path / "b*.jsonl"], r"No file matches .*b\*.jsonl"),
         (tmp_path / "pipe", "not a regular file"),
-        (tmp_path / "empty", "Cannot load the folder"),
+        (tmp_path / "empty", "holds no file of rows"),
         ({"path": there, "split": "test"}, "has no split or subset"),
         ("nobody/nothing", "'nobody/nothing' is no path here"),
     ]:
@@ -50,7 +50,7 @@ def test_saved_datasets(tmp_path):
     assert read_all(tmp_path / "one") == [train[5], train[2], train[7]]
     assert read_all(tmp_path / "both") == train.to_list()
     assert read_all({"path": tmp_path / "both", "split": "test"}) == test.to_list()
-    (held_out,) = held_out_sources({"x": SourceSection(path=tmp_path / "both")})
+    (held_out,), _ = held_out_sources({"x": SourceSection(path=tmp_path / "both")}, [])
     assert [file.parent.name for file in held_out.files] == ["test"]
     with pytest.raises(UserError, match=r"no split 'tset'.*Did you mean 'test'"):
         read_all({"path": tmp_path / "both", "split": "tset"})
@@ -66,7 +66,25 @@ def test_a_folder_laid_out_as_on_the_hub_gives_one_split(tmp_path):
 
     (tmp_path / "csv").mkdir()
     (tmp_path / "csv" / "train.csv").write_text("id,text\n1,one\n")
-    assert read_all(tmp_path / "csv") == [{"id": 1, "text": "one"}]
+    assert read_all({"path": tmp_path / "csv", "split": "train"}) == [{"id": 1, "text": "one"}]
+
+    (tmp_path / "json" / "README.md").write_text(
+        "---\nconfigs:\n- config_name: default\n  data_files: data/test-0.jsonl\n---\n"
+    )
+    assert read_all(tmp_path / "json") == numbered("test", 2)
+
+
+def test_a_plain_folder_gives_all_its_files_or_says_why_not(tmp_path):
+    folder = tmp_path / "f [6] é"
+    for name in ("a.jsonl", "deep/B.JSONL", ".git/x.jsonl", "._a.jsonl", "LICENSE.txt"):
+        write_jsonl(folder / name, [{"id": name}])
+    datasets.Dataset.from_list([{"id": "c"}]).to_parquet(tmp_path / "c.parquet")
+    (tmp_path / "c.parquet").rename(folder / "c.parquet")
+    assert [row["id"] for row in read_all(folder)] == ["a.jsonl", "c", "deep/B.JSONL"]
+    for name, message in [("unit-test.jsonl", "suggests a split"), ("a.png", "is no file of rows")]:
+        write_jsonl(folder / name, [{}])
+        with pytest.raises(UserError, match=f"holds {name}, .*{message}.*glob"):
+            read_all(folder)
 
 
 @pytest.mark.slow
@@ -171,7 +189,8 @@ def test_weights_that_cannot_be_honoured_are_errors(tmp_path):
         ),
         (paths, {"shufle": False}, "unknown key 'shufle'. Did you mean 'shuffle'"),
         (paths, {"rank": 2, "world_size": 2}, "must be below world_size"),
-        (paths, {"rank": 1}, "world_size"),
+        (paths, {"rank": 1}, "rank and world_size together"),
+        (weighted(paths, a=-1), {}, "^sources.a.weight: "),
         (paths, {"measure": len}, "measure_version"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -84,6 +84,24 @@ def test_the_mix_is_the_one_that_training_would_get(data_command, tmp_path):
     assert lines[-2].split() == ["long", "default", "3", "10", "30", "3.00", "75.0%", "90.0%"]
 
 
+def test_rows_that_never_leave_their_buckets_are_not_part_of_the_mix(data_command, tmp_path):
+    write_jsonl(tmp_path / "one", [sized(3) | {"k": 0}] * 64)
+    write_jsonl(tmp_path / "many", [sized(3) | {"k": 1 + n} for n in range(64)])
+    arguments = ["data.train={one: one, many: many}", "data.buckets.by_key=k", "train.global_batch_size=8"]
+    report = json.loads(data_command("llada", "check", "--json", *arguments, "train.max_steps=4").stdout)
+    assert {name: source["drawn"] for name, source in report["sources"].items()} == {"many": 0, "one": 32}
+    assert report["left_in_buckets"] in (31, 32)
+
+
+def test_files_that_repeat_or_are_not_really_held_out_are_pointed_out(data_command, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [sized(3)])
+    printed = data_command(
+        "llada", "check", "data.train=[rows.jsonl, '*.jsonl']", "data.eval=rows.jsonl"
+    ).stdout
+    assert f"{path} is named more than once" in printed
+    assert f"{path} is not held out" in printed
+
+
 def test_changed_settings_are_never_answered_from_an_old_index(data_command, tmp_path):
     write_jsonl(tmp_path / "rows.jsonl", [sized(5) | {"text": "1"}])
     for arguments, length in [([], 5), (["llada.pad_to_multiple=4"], 8), (["llada.objective=pretrain"], 2)]:
@@ -135,7 +153,7 @@ def test_a_row_is_measured_again_when_its_images_or_the_latent_size_change(data_
         return json.loads(data_command("latent", "check", "--json", "data.max_length=150", *overrides).stdout)
 
     assert check("latent.size=9")["lengths"]["max"] == check()["lengths"]["max"] + 1
-    for side, kept in ((640, 0), (32, 1)):
-        image.unlink()
+    image.unlink()
+    for side, kept in ((640, 0), (32, 1)):  # the second in place, as `mogrify` would
         Image.new("RGB", (side, side)).save(image)
         assert check()["kept"] == kept

@@ -59,6 +59,10 @@ def test_a_latent_row_marks_images_latents_and_weights(data_command, tmp_path):
         (["--at", "rows.jsonl:4"], "rows.jsonl:4: invalid JSON"),
         (["--at", "rows.jsonl:2"], "No row starts at"),
         (["--at", "rows.jsonl"], "must be FILE:LINE"),
+        (
+            ["--at", "array.json:1 (row 2)"],
+            "array.json:1 (row 2): the row has no 'prompt'. To train on its input",
+        ),
         (["--row", "9"], "has 3 rows"),
         (["--source", "trian"], "Did you mean 'train'"),
         (["--source", "b", "data.train={a: absent/*, b: rows.jsonl}"], "No file matches"),
@@ -69,5 +73,6 @@ def test_choosing_a_row(data_command, tmp_path, arguments, expected):
     (tmp_path / "rows.jsonl").write_text(
         '{"prompt": "1", "answer": "2"}\n\n{"prompt": "1", "answer": ""}\n{\n'
     )
+    (tmp_path / "array.json").write_text('[{}, {"input_ids": [1]}]')
     result = data_command("llada", "preview", *arguments)
     assert expected in str(result.exception or result.stdout)

@@ -54,10 +54,14 @@ def detect(path: Path) -> Form:
             raise UserError(f"{path}:1: this is {problem}.")
 
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    if re.match(rb"\[\s*[{\]]|\{[ \t]*[\r\n]\s*\"", text):
+    if not re.match(rb"\[?\s*\{\s*[\"}]", text):  # only where no row starts does the name matter
+        name = path.name.lower().removesuffix(".gz")
+        if name.endswith(".txt"):
+            return Form.TEXT
+        if name.endswith((".csv", ".tsv", ".xlsx")):
+            raise UserError(f"{path} is a spreadsheet. Save its rows as JSONL or Parquet.")
+    if re.match(rb"\[\s*[{\]]|\[[ \t]*[\r\n]|\{[ \t]*[\r\n]\s*\"", text):
         return Form.VALUES
-    if re.search(r"\.txt(\.gz)?$", path.name, re.IGNORECASE) and not re.match(rb"\{\s*[\"}]", text):
-        return Form.TEXT
     return Form.PACKED_LINES if is_packed or re.match(rb"[^\n]*?\}\r+\{", text) else Form.LINES
 
 

@@ -8,7 +8,8 @@ from typing import IO
 import numpy as np
 
 from monet_ds.data.formats.forms import Form
-from monet_ds.data.index.parts import RECORD, Findings, Part, Rejection, Status, key_number
+from monet_ds.data.index.judging import Findings, Rejection, Status, key_number
+from monet_ds.data.index.parts import RECORD, Part
 from monet_ds.data.index.store import MappedArray, Store
 from monet_ds.data.index.table import Index, IndexedFile, Manifest, Reason
 from monet_ds.errors import UserError

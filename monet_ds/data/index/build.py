@@ -19,7 +19,8 @@ from rich.filesize import decimal
 from monet_ds.data.formats.forms import detect
 from monet_ds.data.index.assemble import assemble, located
 from monet_ds.data.index.files import DataFile, identify
-from monet_ds.data.index.parts import Findings, Part, Rule, parts_of
+from monet_ds.data.index.judging import Findings, Rule
+from monet_ds.data.index.parts import Part, parts_of
 from monet_ds.data.index.store import Store, are_unchanged
 from monet_ds.data.index.table import Index
 from monet_ds.data.pool import in_parallel

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from monet_ds.data.index.table import Index
 from monet_ds.errors import UserError
 
-_MOST_OPEN_FILES = 256
+_MOST_OPEN_FILES = min(4096, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
 
 
 class _OpenFile:

@@ -1,23 +1,20 @@
 """Measuring the rows in one range of a file. Parts are stored, so work is shared and never done twice."""
 
 import json
-import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from enum import IntEnum
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
 from monet_ds.data.formats.forms import Form
 from monet_ds.data.formats.lines import lines_between
 from monet_ds.data.index.files import DataFile
-from monet_ds.data.index.store import Store, stamp
+from monet_ds.data.index.judging import Findings, Judge, Rejection, Rule
+from monet_ds.data.index.store import Store
 from monet_ds.data.reader import digest
-from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, canonical_json, check_row
 from monet_ds.errors import UserError
 
 RECORD = np.dtype(
@@ -32,49 +29,10 @@ RECORD = np.dtype(
         ("status", "<u2"),
     ]
 )
-MAX_KEYS = 4096
 
 _PARTS_OF_A_FILE = 64
 _SMALLEST_PART, _LARGEST_PART = 2**20, 2**25
 _ROWS_BETWEEN_REPORTS = 64
-
-
-class Status(IntEnum):
-    KEPT = 0
-    DROPPED = 1
-    BROKEN = 2
-
-
-@dataclass(frozen=True)
-class Rule:
-    """How rows are judged. Without `measure`, a row's length is that of its JSON."""
-
-    measure: Callable[[Fields], Measure] | None
-    fingerprint: str
-    key: str | None
-
-
-class Rejection(NamedTuple):
-    row: int
-    line: int
-    is_broken: bool
-    reason: str
-    message: str
-
-
-@dataclass
-class Findings:
-    """Rows and lines count from the part's start, but a converted file's lines from the original's."""
-
-    rows: int = 0
-    lines: int = 0
-    broken: int = 0
-    is_complete: bool = True
-    names_files: bool = False
-    keys: dict[str, int] = field(default_factory=dict)
-    stamps: dict[str, str] = field(default_factory=dict)
-    """What else the verdicts depend on: the folders of the rows' images, and each image at fault."""
-    rejections: list[Rejection] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -108,8 +66,9 @@ class Part:
 
     def build(self, most_broken: float, report: Callable[[int], None]) -> Findings:
         """Gives up after more than `most_broken` broken rows, so that the error comes quickly."""
-        findings = Findings()
-        records = np.fromiter(self._records(findings, most_broken, report), RECORD)
+        judge = Judge(self.rule)
+        records = np.fromiter(self._records(judge, most_broken, report), RECORD)
+        findings = judge.conclude()
         self.file.require_unchanged()
         text = json.dumps(asdict(findings)).encode()
         with self.store.writing(self.name) as output:
@@ -120,10 +79,8 @@ class Part:
         with (self.store.folder / self.name).open("rb") as file, np.load(file) as stored:
             return stored[member]
 
-    def _records(
-        self, findings: Findings, most_broken: float, report: Callable[[int], None]
-    ) -> Iterator[Any]:
-        is_converted = self.file.form is not Form.LINES
+    def _records(self, judge: Judge, most_broken: float, report: Callable[[int], None]) -> Iterator[Any]:
+        is_converted, findings = self.file.form is not Form.LINES, judge.findings
         for offset, text in lines_between(self.file.seekable, self.start, self.end):
             findings.lines += 1
             line = findings.lines
@@ -132,40 +89,17 @@ class Part:
                 line, offset = int(number), offset + len(number) + 1
             if not text:
                 continue
-            findings.rows += 1
-            yield (offset, len(text), zlib.crc32(text), line, *self._judge(text, line, findings))
+            try:
+                verdict = judge.verdict(text, line)
+            except Exception as error:
+                error.add_note(f"while measuring this row of {self.file.path}: {text!r:.200}")
+                raise
+            yield (offset, len(text), zlib.crc32(text), line, *verdict)
             if findings.broken > most_broken:
                 findings.is_complete = False
                 return
             if findings.rows % _ROWS_BETWEEN_REPORTS == 0:
                 report(offset - self.start)
-
-    def _judge(self, text: bytes, line: int, findings: Findings) -> tuple[int, int, int, Status]:
-        """The row's content hash, length, key and status."""
-        content = 0
-        try:
-            fields = check_row(text)
-            value = canonical_json(fields)
-            content = zlib.crc32(value.encode(errors="surrogatepass"))
-            key = _key_of(fields, self.rule.key) if self.rule.key else None
-            length, files = self.rule.measure(fields) if self.rule.measure else (len(value), ())
-        except DroppedRow as reason:
-            findings.rejections.append(Rejection(findings.rows, line, False, str(reason), str(reason)))
-            _watch_folders(reason.files, findings)
-            return content, 0, 0, Status.DROPPED
-        except BrokenRow as error:
-            findings.rejections.append(Rejection(findings.rows, line, True, error.reason, str(error)))
-            findings.broken += 1
-            if error.about:
-                findings.stamps[str(error.about)] = stamp(error.about)
-            return content, 0, 0, Status.BROKEN
-        except Exception as error:
-            error.add_note(f"while measuring this row of {self.file.path}: {text!r:.200}")
-            raise
-        if files:
-            findings.names_files = True
-            _watch_folders(files, findings)
-        return content, length, 0 if key is None else key_number(findings.keys, key, self.rule), Status.KEPT
 
 
 def parts_of(file: DataFile, rule: Rule, store: Store) -> list[Part]:
@@ -173,32 +107,3 @@ def parts_of(file: DataFile, rule: Rule, store: Store) -> list[Part]:
     size = file.seekable.stat().st_size
     step = min(_LARGEST_PART, max(_SMALLEST_PART, -(-size // _PARTS_OF_A_FILE)))
     return [Part(file, start, min(size, start + step), rule, store) for start in range(0, size or 1, step)]
-
-
-def key_number(numbers: dict[str, int], key: str, rule: Rule) -> int:
-    number = numbers.setdefault(key, len(numbers))
-    if number >= MAX_KEYS:
-        raise UserError(
-            f"data.buckets.by_key: '{rule.key}' has more than {MAX_KEYS} values, so few buckets would ever "
-            "fill. Choose a coarser key."
-        )
-    return number
-
-
-def _key_of(fields: Fields, name: str) -> str:
-    value: Any = fields
-    try:
-        for step in [name] if name in fields else name.split("."):
-            value = value[int(step)] if isinstance(value, list) else value[step]
-    except (LookupError, TypeError, ValueError) as error:
-        raise BrokenRow(
-            f"the row has no '{name}', which data.buckets.by_key names; its keys are {list(fields)}",
-            reason="no bucket key",
-        ) from error
-    return canonical_json(value)
-
-
-def _watch_folders(files: Sequence[Path], findings: Findings) -> None:
-    for folder in map(os.path.dirname, files):
-        if folder not in findings.stamps:
-            findings.stamps[folder] = stamp(folder)

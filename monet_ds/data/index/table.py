@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from monet_ds.data.formats.forms import Form
 from monet_ds.data.index.files import DataFile
-from monet_ds.data.index.parts import Status
+from monet_ds.data.index.judging import Status
 from monet_ds.data.index.store import MappedArray, Store, are_unchanged
 
 

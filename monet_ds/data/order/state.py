@@ -1,5 +1,6 @@
 """A stream's position as plain data, and what has changed since it was saved."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from monet_ds.errors import UserError
 VERSION = 1
 _DECIDE_A_SOURCES_ORDER = ("seed", "shuffle", "skip_ratio", "NumPy's shuffle")
 _MOST_CHANGES_NAMED = 10
+
+_log = logging.getLogger("monet_ds.data")
 
 
 class _File(NamedTuple):
@@ -97,6 +100,8 @@ def restore_state(
     passes = 0 if planner.draws.cycles else max(0, epoch)
     counts, starts, waiting = [], [], []
     for number, (name, source) in enumerate(now.sources.items()):
+        if name in then.sources and name not in continued:
+            _log.warning("Source '%s' starts anew, so rows that it has given may come again.", name)
         old = continued.get(name) or source.model_copy(update={"passes": passes, "offset": 0})
         counts.append(old.passes * planner.draws.pass_sizes[number] + old.offset)
         starts.append(counts[-1] if changes else old.mixed_from)
@@ -153,6 +158,9 @@ def _describe(planner: Planner, position: Position) -> _State:
         "seed": planner.schedule.seed,
         "batch_size": planner.schedule.batch_size,
         **planner.settings.model_dump(mode="json", include=keys),
+        "the hash of the rows' lengths": corpus.index.lengths_digest[:8]
+        if planner.settings.buckets.by_length
+        else None,
         # NumPy does not promise that a seed shuffles alike in its next release.
         "NumPy's shuffle": digest(shuffled(1000, [0]).tolist())[:8],
     }

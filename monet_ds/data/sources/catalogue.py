@@ -1,5 +1,6 @@
 """The sources of a stream, and the weight with which each is drawn."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,11 +55,15 @@ def training_sources(settings: StreamSection) -> tuple[list[Source], list[str]]:
                 f"Source '{unweighted[0]}' has no weight, but others have. Give every source a weight, or "
                 "none to mix them by size."
             )
-    return _located(used, _TRAINING_SPLITS), notes
+    sources = _located(used, _TRAINING_SPLITS)
+    return sources, notes + _note_on_repeats(sources, [], "is named more than once, so its rows repeat")
 
 
-def held_out_sources(sections: Mapping[str, SourceSection]) -> list[Source]:
-    return _located(sections, _HELD_OUT_SPLITS)
+def held_out_sources(
+    sections: Mapping[str, SourceSection], training: Sequence[Source]
+) -> tuple[list[Source], list[str]]:
+    sources = _located(sections, _HELD_OUT_SPLITS)
+    return sources, _note_on_repeats(sources, training, "is not held out: it is trained on, or named twice")
 
 
 def draw_weights(sources: Sequence[Source], sizes: Sequence[int], settings: StreamSection) -> list[float]:
@@ -76,6 +81,13 @@ def draw_weights(sources: Sequence[Source], sizes: Sequence[int], settings: Stre
         settings.modality_weights[source.modality] * (weight / totals[source.modality])
         for source, weight in zip(sources, own, strict=True)
     ]
+
+
+def _note_on_repeats(sources: Sequence[Source], others: Sequence[Source], problem: str) -> list[str]:
+    counts = Counter(file for source in (*sources, *others) for file in source.files)
+    repeated = list(dict.fromkeys(file for source in sources for file in source.files if counts[file] > 1))
+    more = f" (and {len(repeated) - 1} more)" * (len(repeated) > 1)
+    return [f"{file}{more} {problem}" for file in repeated[:1]]
 
 
 def _located(sections: Mapping[str, SourceSection], usual_splits: Sequence[str]) -> list[Source]:

@@ -34,12 +34,10 @@ def is_saved_dataset(folder: Path) -> bool:
     )
 
 
-def dataset_files(dataset: Path, choice: SplitChoice) -> list[Path]:
-    """`dataset` is an absolute folder, or else a name on the Hub."""
-    if dataset.is_absolute() and is_saved_dataset(dataset):
-        return _saved_files(dataset, choice)
+def loaded_files(dataset: Path, choice: SplitChoice) -> list[Path]:
+    """As `load_dataset` finds them. `dataset` is an absolute folder, or else a name on the Hub."""
     try:
-        return _loaded_files(dataset, choice)
+        return _ask_datasets(dataset, choice)
     except UserError:
         raise
     except Exception as error:  # the library's errors share no base class
@@ -50,7 +48,7 @@ def dataset_files(dataset: Path, choice: SplitChoice) -> list[Path]:
         raise UserError(f"{what}, and the `datasets` library gave: {cause}") from error
 
 
-def _saved_files(folder: Path, choice: SplitChoice) -> list[Path]:
+def saved_files(folder: Path, choice: SplitChoice) -> list[Path]:
     has_splits = (folder / _SPLITS_FILE).is_file()
     if choice.subset or (choice.split and not has_splits):
         raise UserError(
@@ -64,7 +62,7 @@ def _saved_files(folder: Path, choice: SplitChoice) -> list[Path]:
         raise UserError(f"{folder} is not as `save_to_disk` writes it. Save the dataset again.") from error
 
 
-def _loaded_files(dataset: Path, choice: SplitChoice) -> list[Path]:
+def _ask_datasets(dataset: Path, choice: SplitChoice) -> list[Path]:
     import datasets  # takes a second, and most runs never need it
 
     builder = datasets.load_dataset_builder(str(dataset), choice.subset)

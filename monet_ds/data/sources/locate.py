@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from monet_ds.config.data import SourceSection
-from monet_ds.data.sources.hugging_face import SplitChoice, dataset_files, is_saved_dataset
+from monet_ds.data.sources.folders import folder_files
+from monet_ds.data.sources.hugging_face import SplitChoice, is_saved_dataset, loaded_files
 from monet_ds.errors import UserError
 
 
@@ -14,8 +15,10 @@ def locate(source: SourceSection, usual_splits: Sequence[str]) -> list[Path]:
     files = []
     for text in source.path:
         for path in _expand(Path(text)) if Path(text).is_absolute() else [Path(text)]:
-            if not path.is_absolute() or path.is_dir():
-                files += dataset_files(path, choice)
+            if not path.is_absolute():
+                files += loaded_files(path, choice)
+            elif path.is_dir():
+                files += folder_files(path, choice)
             elif not path.is_file():
                 raise UserError(f"{path} is not a regular file. Save its rows to one.")
             elif source.split or source.subset:

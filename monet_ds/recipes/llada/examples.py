@@ -80,6 +80,10 @@ class ExampleBuilder:
 
     def _column(self, row: Fields, key: str) -> str:
         name = getattr(self._data, key)
+        if name not in row and "input_ids" in row and self._settings.objective == "sft":
+            raise BrokenRow(
+                f"the row has no '{name}'. To train on its input_ids, set llada.objective=pretrain"
+            )
         if name not in row:
             raise BrokenRow(f"the row has no '{name}'. Set data.{key} to one of {list(row)}")
         value = row[name]
