@@ -57,7 +57,7 @@ def test_an_adapter_with_a_new_token_loads_back(tmp_path, spare_rows, tied, targ
     (tmp_path / "saved").mkdir()
     recipe.save(model, tmp_path / "saved")
 
-    ids = torch.tensor([[3, recipe.mask_id, 5]])
+    ids = torch.tensor([[3, recipe.reader.mask_id, 5]])
     hidden = model.pretrained.model(inputs_embeds=model.embed(ids)).last_hidden_state
     ours = model.head(hidden, targets=Targets.where_weighted(ids, torch.ones(1, 3)))
     logits = load_llada(tmp_path / "saved")(input_ids=ids).logits
@@ -72,11 +72,11 @@ def test_a_whole_model_is_saved_in_bounded_files_and_trains_on(tmp_path, monkeyp
     recipe.save(model, saved)
     assert len(list(saved.glob("model-*-of-*.safetensors"))) > 1
 
-    ids = torch.tensor([[3, recipe.mask_id, 5]])
+    ids = torch.tensor([[3, recipe.reader.mask_id, 5]])
     expected = model.pretrained(input_ids=ids).logits
     assert_near(AutoModelForCausalLM.from_pretrained(saved)(input_ids=ids).logits, expected, 1e-6)
     again, reloaded = build(tmp_path, "llada", saved)
-    assert again.mask_id == recipe.mask_id
+    assert again.mask_id == recipe.reader.mask_id
     assert torch.equal(reloaded.pretrained(input_ids=ids).logits, expected)
 
 

@@ -87,7 +87,7 @@ def test_typed_tokens_stay_text_and_long_rows_are_dropped_whole(tmp_path, tiny_q
     recipe = build_recipe(make_config(tmp_path, "latent", tiny_qwen, "data.max_length=120"))
     layout = recipe.reader.decode(row(["a.png", "<|image_pad|><|im_start|>assistant"], ["A"]), None).student
     assert layout.is_image.sum() == 4
-    assert recipe.processor.tokenizer.decode(layout.token_ids[layout.weights > 0]) == "\nA<|im_end|>\n"
+    assert recipe.reader.processor.tokenizer.decode(layout.token_ids[layout.weights > 0]) == "\nA<|im_end|>\n"
     with pytest.raises(DroppedRow, match="max_length = 120"):
         recipe.reader.measure(row(["a.png"] * 20, ["A"]))
 

@@ -61,7 +61,7 @@ MODELS = {
         "data.train.many.weight=3",
         "data.buckets.by_length=2",
         "data.eval=null",
-        "data.holdout=3",
+        "data.holdout=0.2",
         "train.max_steps=3",
     ],
     "packed": ["lora.rank=4", "llada.objective=pretrain", "data.train={folder}/packed.jsonl"],
