@@ -1,6 +1,9 @@
+import pytest
+
 from monet_ds.benchmarks import stream
 
 
+@pytest.mark.slow
 def test_the_benchmark_measures_every_case(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "_in_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(stream, "FILES_OF_A_SOURCE", 1)

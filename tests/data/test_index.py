@@ -61,6 +61,7 @@ def test_only_what_has_changed_is_indexed_again(tmp_path, logged):
     assert len(measured()) == 12
 
 
+@pytest.mark.slow
 def test_workers_share_one_file_and_agree_with_one_process(tmp_path, small_parts, logged):
     (options, measured), path = logged, tmp_path / "rows"
     lines = [json.dumps(row) + "\n" * (1 + n % 3) for n, row in enumerate(numbered("r", 200))]
@@ -79,6 +80,7 @@ def test_workers_share_one_file_and_agree_with_one_process(tmp_path, small_parts
 
 
 @pytest.mark.parametrize("has_locks", [True, False])
+@pytest.mark.slow
 def test_jobs_that_start_together_share_the_work(tmp_path, small_parts, logged, monkeypatch, has_locks):
     (options, measured), rows = logged, numbered("r", 300)
     path = tmp_path / "rows.gz"
@@ -102,6 +104,7 @@ def test_jobs_that_start_together_share_the_work(tmp_path, small_parts, logged, 
         assert len({pid for pid, _ in measured()}) > 1
 
 
+@pytest.mark.slow
 def test_a_killed_build_leaves_no_worker_and_is_continued(tmp_path, small_parts, logged):
     (options, measured), rows = logged, numbered("r", 300)
     path = write_jsonl(tmp_path / "rows", rows)
@@ -125,6 +128,7 @@ def test_a_killed_build_leaves_no_worker_and_is_continued(tmp_path, small_parts,
             assert time.monotonic() < deadline
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_not_a_hang(tmp_path, small_parts):
     path = write_jsonl(tmp_path / "rows", numbered("r", 100))
     with pytest.raises(UserError, match="died, perhaps for lack of memory"):

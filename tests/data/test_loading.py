@@ -151,6 +151,7 @@ def test_the_rank_comes_from_the_launcher(path, monkeypatch):
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.slow
 def test_a_dataloader_gives_the_same_batches_and_resumes(path, num_workers):
     options = {"batch_size": 3, "buckets": {"by_key": "kind"}}
     expected, stream = list(DataStream(path, **options)), DataStream(path, **options)
@@ -165,6 +166,7 @@ def test_a_dataloader_gives_the_same_batches_and_resumes(path, num_workers):
     assert first + list(DataLoader(resumed, batch_size=None, num_workers=num_workers)) == expected
 
 
+@pytest.mark.slow
 def test_workers_that_outlive_a_loaded_state_are_refused(path):
     stream = DataStream(path, batch_size=8)
     loader = DataLoader(stream, batch_size=None, num_workers=1, persistent_workers=True)

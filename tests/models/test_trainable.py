@@ -76,7 +76,7 @@ def test_a_whole_model_is_saved_in_bounded_files_and_trains_on(tmp_path, monkeyp
     expected = model.pretrained(input_ids=ids).logits
     assert_near(AutoModelForCausalLM.from_pretrained(saved)(input_ids=ids).logits, expected, 1e-6)
     again, reloaded = build(tmp_path, "llada", saved)
-    assert again.mask_id == recipe.reader.mask_id
+    assert again.reader.mask_id == recipe.reader.mask_id
     assert torch.equal(reloaded.pretrained(input_ids=ids).logits, expected)
 
 
