@@ -58,12 +58,12 @@ def open_index(
             for location, rejection in rejections:
                 broken += rejection.is_broken
                 if broken > most_broken:
-                    raise UserError(f"{location}: {rejection.message}.\n{remedy_for_broken(most_broken)}")
+                    raise UserError(f"{location}: {rejection.message}.\n{_remedy(most_broken)}")
     with store.claim(name):
         return Index.stored(name, store) or assemble(name, parts, store)
 
 
-def remedy_for_broken(most_broken: float) -> str:
+def _remedy(most_broken: float) -> str:
     skipped = f"That is more than data.max_broken_rows = {most_broken}. " if most_broken else ""
     return (
         f"{skipped}Mend it, or raise data.max_broken_rows to skip it. `monet-ds data check` lists them all."
