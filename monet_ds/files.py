@@ -23,20 +23,16 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from error
 
 
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise UserError(f"{path}:{line}: invalid JSON at column {error.colno}: {error.msg}.") from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(
-            f"{path}:{first_line}: the JSON is nested too deeply or holds a huge number."
-        ) from error
-
-
 def read_json_object(path: Path) -> dict[str, Any]:
-    content = parse_json(read_text(path), path)
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}:{error.lineno}: invalid JSON at column {error.colno}: {error.msg}."
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path}:1: the JSON is nested too deeply or holds a huge number.") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold one JSON object.")
     return content

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from monet_ds.config.data import DataSection
-from monet_ds.config.fields import DeepSpeedSource, Fraction, LocalPath, ModelPath, Names, Section
+from monet_ds.config.fields import DeepSpeedSource, Fraction, LocalPath, ModelPath, Names, Section, Seed
 
 Kernels = Literal["auto", "torch", "triton"]
 
@@ -57,7 +57,7 @@ class RunConfig(Section):
     version: Literal[1] = 1
     recipe: str
     output_dir: LocalPath
-    seed: int = Field(default=42, ge=0, lt=2**32)
+    seed: Seed = 42
     deepspeed: DeepSpeedSource = "zero3"
     deepspeed_overrides: dict[str, Any] = {}
     kernels: Kernels = "auto"

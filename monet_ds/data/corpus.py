@@ -44,7 +44,7 @@ class Corpus:
         """The same in the selection."""
         return self.selection.values.searchsorted(self.first_ids)
 
-    @property
+    @cached_property
     def sizes(self) -> list[int]:
         return np.diff(self.bounds).tolist()
 

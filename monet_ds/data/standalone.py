@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch.utils.data import IterableDataset, get_worker_info
 
 from monet_ds.config.data import StreamSection
+from monet_ds.config.fields import Seed
 from monet_ds.config.loader import check_arguments
 from monet_ds.data.corpus import open_training
 from monet_ds.data.failures import FailureTally
@@ -34,7 +35,7 @@ _log = logging.getLogger("monet_ds.data")
 
 class _Arguments(StreamSection):
     batch_size: PositiveInt
-    seed: int = Field(ge=0, lt=2**32)
+    seed: Seed
     epochs: PositiveInt | None
     steps: PositiveInt | None
     rank: NonNegativeInt

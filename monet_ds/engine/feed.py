@@ -65,13 +65,13 @@ class Feed:
         """Of the last step. Shares and counts are those of the run so far."""
         planner, position = self.stream.planner, self.stream.position
         consumed = planner.consumed(position).tolist()
-        shares = zip(planner.corpus.sources, consumed, strict=True)
+        total, shares = sum(consumed), zip(planner.corpus.sources, consumed, strict=True)
         return {
             **self._measured,
             "data/rows_in_buckets": sum(length for _, length in position.buckets),
             "data/failed_rows": len(self._failures),
-            "data/epoch": sum(consumed) / sum(planner.draws.pass_sizes),
-            **{f"data/share/{source.name}": rows / sum(consumed) for source, rows in shares},
+            "data/epoch": total / sum(planner.draws.pass_sizes),
+            **{f"data/share/{source.name}": rows / total for source, rows in shares},
         }
 
     def locations(self) -> str:

@@ -85,10 +85,11 @@ def _decode_all(corpus: Corpus, reader: RowReader, workers: int) -> dict[str, st
     if not any(file.names_files for file in index.files):
         return {}
     starts: Sequence[int] = range(0, len(rows), _ROWS_A_TASK)
+    fetcher = RowFetcher(index)
 
     def decode(number: int) -> dict[str, str]:
         own, failures = rows[starts[number] :][:_ROWS_A_TASK], dict[str, str]()
-        for text, location in zip(RowFetcher(index).fetch(own), index.locations(own), strict=True):
+        for text, location in zip(fetcher.fetch(own), index.locations(own), strict=True):
             decode_or_note(reader.decode, parse_row(text), np.random.default_rng(0), location, failures)
         return failures
 

@@ -76,12 +76,12 @@ def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFi
 
 
 def _tokens(corpus: Corpus, source: int, reader: DocumentReader, workers: int) -> Iterator[np.ndarray]:
-    rows = corpus.rows_of(source)
+    rows, fetcher = corpus.rows_of(source), RowFetcher(corpus.index)
     task_of = corpus.index.records["size"][rows].cumsum() // _BYTES_A_TASK
     tasks = np.split(rows, np.flatnonzero(np.diff(task_of)) + 1)
 
     def tokenize(number: int) -> np.ndarray:
-        texts = RowFetcher(corpus.index).fetch(tasks[number])
+        texts = fetcher.fetch(tasks[number])
         documents = (reader.document_tokens(parse_row(text)) for text in texts)
         return np.fromiter(itertools.chain.from_iterable(documents), np.uint32)
 

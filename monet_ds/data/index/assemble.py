@@ -80,7 +80,9 @@ def _complete_findings(part: Part) -> Findings:
 
 def _note(rejections: Placed, reasons: dict[tuple[str, bool], Reason], listing: IO[bytes]) -> None:
     for location, (*_, is_broken, why, message) in rejections:
-        reason = reasons.setdefault((why, is_broken), Reason(reason=why, is_broken=is_broken))
+        if (why, is_broken) not in reasons:
+            reasons[why, is_broken] = Reason(reason=why, is_broken=is_broken)
+        reason = reasons[why, is_broken]
         reason.count += 1
         entry = {"location": location, "message": message}
         if len(reason.examples) < _EXAMPLES_OF_A_REASON:

@@ -33,6 +33,7 @@ RECORD = np.dtype(
 _PARTS_OF_A_FILE = 64
 _SMALLEST_PART, _LARGEST_PART = 2**20, 2**25
 _ROWS_BETWEEN_REPORTS = 64
+_UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Part:
     def stored_findings(self) -> Findings | None:
         try:
             findings = Findings(**json.loads(self._stored("findings").tobytes()))
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        except _UNREADABLE:
             return None
         findings.rejections = [Rejection(*rejection) for rejection in findings.rejections]
         return findings
@@ -58,7 +59,7 @@ class Part:
     def stored_records(self) -> np.ndarray:
         try:
             return self._stored("records")
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except _UNREADABLE as error:
             (self.store.folder / self.name).unlink(missing_ok=True)
             raise UserError(
                 f"A part of the index in {self.store.folder} was damaged. Start again."

@@ -74,7 +74,7 @@ class Planner:
     def consumed(self, position: Position) -> np.ndarray:
         """How many rows of each source have been in a batch."""
         counts = self.draws.counts(position.drawn)
-        waiting = np.array([row for _, row in position.waiting], np.int64)
+        waiting = np.array([row for bucket, size in position.buckets for _, row in bucket[:size]], np.int64)
         return counts - np.bincount(self.corpus.source_numbers(waiting), minlength=len(counts))
 
     def _in_order(self, start: Position) -> Iterator[Plan]:

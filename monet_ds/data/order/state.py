@@ -59,7 +59,10 @@ def save_state(planner: Planner, position: Position) -> dict[str, Any]:
 
 def changes_since(stored: Mapping[str, Any], planner: Planner) -> list[str]:
     """Each difference in the data or the options that would change the batches."""
-    then, now = _parse(stored), _describe(planner, Position(0, planner.draws.origin.place))
+    return _differences(_parse(stored), _describe_start(planner), planner)
+
+
+def _differences(then: _State, now: _State, planner: Planner) -> list[str]:
     changes = [
         f"{key} was {then.options.get(key)!r} and is now {value!r}"
         for key, value in now.options.items()
@@ -82,13 +85,13 @@ def restore_state(
     stored: Mapping[str, Any], planner: Planner, allow_changes: bool
 ) -> tuple[Planner, Position]:
     """With changes, each source whose own order still holds goes on where it was. The others start anew."""
-    changes = changes_since(stored, planner)
+    then, now = _parse(stored), _describe_start(planner)
+    changes = _differences(then, now, planner)
     if changes and not allow_changes:
         raise UserError(
             "\n  ".join(["The stream has changed since this state was saved:", *changes])
             + "\nUndo that, or allow the changes to go on with the new data and options."
         )
-    then, now = _parse(stored), _describe(planner, Position(0, planner.draws.origin.place))
     is_same_order = all(then.options.get(key) == now.options[key] for key in _DECIDE_A_SOURCES_ORDER)
     continued = {
         name: old
@@ -132,6 +135,10 @@ def _parse(stored: Mapping[str, Any]) -> _State:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise UserError(f"This is not a state that `state_dict` gave ({place}: {first['msg']}).") from error
+
+
+def _describe_start(planner: Planner) -> _State:
+    return _describe(planner, Position(0, planner.draws.origin.place))
 
 
 def _describe(planner: Planner, position: Position) -> _State:
