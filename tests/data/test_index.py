@@ -4,6 +4,7 @@ import gzip
 import json
 import multiprocessing
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from monet_ds import progress
 from monet_ds.data import BrokenRow, DataStream, DroppedRow
 from monet_ds.data.index import build, fetch, parts
 from monet_ds.data.index.judging import Rule
@@ -161,6 +163,25 @@ def test_broken_rows_are_skipped_and_counted_up_to_the_limit(tmp_path, caplog):
     assert f"1 with too much (first: {paths[0]}:4)" in caplog.text
     with pytest.raises(UserError, match=r"b.jsonl:1: it is odd.\nThat is more than data.max_broken_rows = 1"):
         read_all(paths, **options, max_broken_rows=1)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_indexing_shows_a_bar_in_a_terminal_and_lines_in_a_log(tmp_path, monkeypatch, capsys, is_terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    reporter = progress._Reporter(stderr=True)
+    monkeypatch.setattr(build, "side_progress", reporter.progress)
+
+    def redraw(row):  # or the work would end before the bar's next frame
+        reporter._bars.refresh()
+        return 1
+
+    read_all(write_jsonl(tmp_path / "a", [{}] * 200), measure=redraw, measure_version="1")
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert re.search("indexing.* 573 bytes/600 bytes", printed.err)
+    assert ("\x1b[" in printed.err) == is_terminal
 
 
 def test_nothing_is_written_beside_the_data(tmp_path):

@@ -64,6 +64,15 @@ MODELS = {
         "data.holdout=0.2",
         "train.max_steps=3",
     ],
+    "modalities": [
+        "lora.rank=4",
+        "data.train=null",
+        *(f"data.train.{name}.path={{folder}}/{name}.jsonl" for name in ("few", "many")),
+        "data.train.few.modality=other",
+        "data.mixing=round_robin",
+        "data.cycle=false",
+        "data.max_samples=11",
+    ],
     "packed": ["lora.rank=4", "llada.objective=pretrain", "data.train={folder}/packed.jsonl"],
     "qwen": ["model.path={folder}/qwen", "llada.mask_token=<|mask|>"],
 }
@@ -101,6 +110,7 @@ EXACT = [
     ("adapted_tied_head", "2x1x2"),
     ("qwen", "2x1x2"),
     *(("mixed", layout) for layout in ("1x4", "2x1x2", "2x2_without_threads")),
+    ("modalities", "2x1x2"),
     ("packed", "2x1x2"),
 ]
 
