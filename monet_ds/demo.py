@@ -1,6 +1,5 @@
 """Both recipes on tiny models, under DeepSpeed's own launcher."""
 
-import itertools
 import json
 import os
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from monet_ds.environment import free_port
 from monet_ds.errors import TrainingError
+from monet_ds.files import unused_name
 from monet_ds.presets.catalogue import write_preset
 
 _PRESETS = ("tiny-latent", "tiny-llada")
@@ -28,7 +28,7 @@ class DemoResult:
 def run_demo(out: Path, kernels: str, announce: Callable[[str], None]) -> list[DemoResult]:
     results = []
     for preset in _PRESETS:
-        folder = _unused_folder(out.absolute(), preset)
+        folder = unused_name(out.absolute() / preset)
         announce(f"\n== {preset} ==")
         config = write_preset(preset, folder)
         command, environment = _launcher_command(
@@ -59,8 +59,3 @@ def _launcher_command(program: Sequence[str]) -> tuple[list[str], dict[str, str]
         environment.setdefault("DS_ACCELERATOR", "cpu")
         options += ["--num_gpus", str(_RANKS)]
     return [sys.executable, "-m", "deepspeed.launcher.runner", *options, *program], environment
-
-
-def _unused_folder(out: Path, name: str) -> Path:
-    candidates = itertools.chain([out / name], (out / f"{name}-{number}" for number in itertools.count(2)))
-    return next(candidate for candidate in candidates if not candidate.exists())

@@ -1,6 +1,8 @@
 """What several layers need of DeepSpeed: the process group, agreeing across ranks, and shards."""
 
+import itertools
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,6 +16,9 @@ from monet_ds.environment import free_port
 from monet_ds.errors import UserError
 
 T = TypeVar("T")
+
+_LONGEST_PAUSE_SECONDS = 0.25
+_meetings = itertools.count()
 
 
 def start() -> None:
@@ -61,40 +66,75 @@ def max_over_ranks(value: int) -> int:
 
 
 def largest_over_ranks(values: Sequence[float]) -> list[float]:
+    if world_size() == 1:
+        return list(map(float, values))
     largest = torch.tensor(values, dtype=torch.float64, device=device())
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     return largest.tolist()
 
 
 def from_every_rank(value: T) -> list[T]:
-    values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    values: list[Any] = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
     return values
 
 
 def from_first_rank(value: T) -> T:
     values = [value]
-    dist.broadcast_object_list(values, device=device())
+    if world_size() > 1:
+        dist.broadcast_object_list(values, device=device())
     return values[0]
 
 
+def read_on_first_rank(read: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor for every rank, of which only one reads the disk."""
+    if world_size() == 1:
+        return read().to(dtype).reshape(shape)
+    value = torch.empty(shape, dtype=dtype, device=device())
+    if rank() == 0:
+        value.copy_(read().reshape(shape))
+    dist.broadcast(value, 0)
+    return value
+
+
+def store() -> Any:
+    """The key-value store through which the ranks met. It works when collectives do not."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def wait_for_all() -> None:
+    """A barrier without the collectives' timeout, to follow work whose duration is up to a disk."""
+    if world_size() == 1:
+        return
+    key, pause = f"monet_ds/meeting/{next(_meetings)}", 0.001
+    arrived = store().add(key, 1)
+    while arrived < world_size():
+        time.sleep(pause)
+        arrived, pause = store().add(key, 0), min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+
+
 @contextmanager
-def failing_together() -> Iterator[None]:
+def failing_together(*, may_be_slow: bool = True) -> Iterator[None]:
     """If any rank's block raises a UserError, all raise the first rank's, so none is left waiting."""
     failure = None
     try:
         yield
     except UserError as error:
         failure = error
+    if may_be_slow:
+        wait_for_all()
     if max_over_ranks(int(failure is not None)):
         raise next(error for error in from_every_rank(failure) if error is not None)
 
 
-def on_first_rank(work: Callable[[], object]) -> None:
-    """Run `work` on rank 0 while the others wait for it."""
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0 while the others wait, however long it takes. All get its result."""
+    result: Any = None
     with failing_together():
         if rank() == 0:
-            work()
+            result = work()
+    return from_first_rank(result)
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
@@ -107,6 +147,26 @@ def gathered(parameter: Tensor) -> Iterator[Tensor]:
     """The whole of a parameter, for reading. Every rank must enter."""
     with deepspeed.zero.GatheredParameters([parameter]):
         yield parameter.detach()
+
+
+def whole(parameter: Tensor) -> Tensor:
+    """A copy of it. Every rank must call this."""
+    with gathered(parameter) as value:
+        return value.clone()
+
+
+def overwrite(tensor: Any, value: Tensor) -> None:
+    """Give a parameter or buffer new values. Of a sharded one, each rank keeps its own part."""
+    if hasattr(tensor, "ds_tensor"):
+        size = tensor.ds_tensor.numel()
+        overwrite_shard(tensor, value.flatten()[rank() * size :][:size])
+    else:
+        tensor.data.copy_(value)
+
+
+def overwrite_shard(parameter: Any, own: Tensor) -> None:
+    parameter.ds_tensor.data[: len(own)] = own
+    parameter.partition()  # drops the whole copy that ZeRO-3 keeps of a small parameter
 
 
 class Sharder:

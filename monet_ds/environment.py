@@ -1,5 +1,6 @@
 """Process settings that must be in place before torch's neighbours are imported."""
 
+import functools
 import os
 import socket
 import sys
@@ -16,9 +17,8 @@ def prepare_process(kernels: str) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")  # we state our own limit
     # DeepSpeed looks for ninja on PATH, which lacks it when the environment was not activated.
-    os.environ["PATH"] = os.pathsep.join(
-        [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
-    )
+    folders = [*os.environ.get("PATH", os.defpath).split(os.pathsep), str(Path(sys.executable).parent)]
+    os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
 
     import torch
 
@@ -27,8 +27,29 @@ def prepare_process(kernels: str) -> None:
         if kernels == "triton":
             os.environ["TRITON_INTERPRET"] = "1"
     if "OMP_NUM_THREADS" not in os.environ:
-        ranks_on_node = int(os.environ.get("LOCAL_SIZE", "1"))
-        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_node))
+        torch.set_num_threads(max(1, _all_threads() // ranks_on_node()))
+
+
+def make_deterministic() -> None:
+    """Before CUDA and NCCL start."""
+    import torch.utils.deterministic
+
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    # That would be a pass over every buffer that ZeRO-3 gathers into.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def ranks_on_node() -> int:
+    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+@functools.cache
+def _all_threads() -> int:
+    import torch
+
+    return torch.get_num_threads()
 
 
 def free_port() -> int:

@@ -1,13 +1,20 @@
 """Reading users' text files, and writing so that a killed run leaves nothing half-written."""
 
+import errno
+import itertools
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from monet_ds.errors import UserError
+from safetensors import SafetensorError
+
+from monet_ds.errors import TrainingError, UserError
+
+PARTIAL = ".partial"
 
 
 def read_text(path: Path) -> str:
@@ -39,12 +46,51 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
+def writing(what: Path | str) -> Iterator[None]:
+    """Report a failed write, such as to a full disk, with its place."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise TrainingError(f"Cannot write {what}: {cause}.") from error
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}{PARTIAL}")
+
+
+@contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A place to write a file or folder, renamed to `path` once the block has succeeded."""
-    partial = path.with_name(f"{path.name}.partial")
+    partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)
     yield partial
+    publish(partial, path)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Rename, in such a way that a power cut cannot leave the name without the content."""
+    for part in (*partial.rglob("*"), partial):
+        sync(part)
     partial.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # not every file system can
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or else the first of `path-2`, `path-3` and so on that is free."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
 
 
 def write_text(path: Path, text: str) -> None:

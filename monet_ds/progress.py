@@ -16,7 +16,7 @@ class _Reporter:
     def __init__(self, stderr: bool) -> None:
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=stderr)
         self._bars = Progress(
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
             BarColumn(),
             TextColumn("{task.fields[status]}", markup=False),
             console=self._console,
@@ -29,21 +29,22 @@ class _Reporter:
 
     @contextmanager
     def progress(
-        self, label: str, total: int, lines: int = 0, unit: Callable[[int], str] = str
+        self, label: str, total: int, lines: int = 0, unit: Callable[[int], str] = str, start: int = 0
     ) -> Iterator[Callable[..., None]]:
         """Yields `show(done, detail="")`. A log gets about `lines` lines, and more if the work is slow."""
         started = last_line = time.monotonic()
         has_bar = self._console.is_terminal and _is_first_rank()
         is_outermost = not self._bars.tasks
-        task = self._bars.add_task(label, total=total, status="")
+        task = self._bars.add_task(label, total=total, completed=start, status="")
 
         def show(done: int, detail: str = "") -> None:
             nonlocal last_line
             now = time.monotonic()
             count = f"{unit(done)}/{unit(total)}"
-            left = f"{timedelta(seconds=round((now - started) / done * (total - done)))} left" if done else ""
+            pace = (now - started) / max(1, done - start)
+            left = f"{timedelta(seconds=round(pace * (total - done)))} left" if done > start else ""
             status = "  ".join(filter(None, (count, detail, left)))
-            is_due = lines and (done in (1, total) or done % max(1, total // lines) == 0)
+            is_due = lines and (done in (start + 1, total) or done % max(1, total // lines) == 0)
             if has_bar:
                 self._bars.update(task, completed=done, status=status)
             if is_due or (not has_bar and now - last_line >= _SECONDS_BETWEEN_LINES):

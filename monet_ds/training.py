@@ -1,17 +1,64 @@
-"""One training run, from a config to saved weights."""
+"""The commands that use the engine, from a config to their result.
 
-from monet_ds.config.schema import RunConfig
-from monet_ds.environment import prepare_process
+The engine imports Triton and DeepSpeed, which read the environment only once, so it is imported late.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from monet_ds.config.data import Split
+from monet_ds.config.schema import Precision, RunConfig
+from monet_ds.environment import make_deterministic, prepare_process
 from monet_ds.recipes.registry import build_recipe
+
+if TYPE_CHECKING:
+    from monet_ds.engine.recipe import Recipe
 
 
 def run_training(config: RunConfig) -> None:
-    prepare_process(config.kernels)
-    # These import Triton and DeepSpeed, which read the environment only once.
-    from monet_ds import distributed
-    from monet_ds.engine.setup import build_trainer
+    if config.mode == "test":
+        run_scoring(config, "best", None, None)
+        return
+    with _on_all_ranks(config) as recipe:
+        from monet_ds.engine.setup import build_trainer
 
-    recipe = build_recipe(config)
+        if trainer := build_trainer(config, recipe):
+            trainer.run()
+
+
+def run_scoring(config: RunConfig, choice: str, ema: bool | None, split: Split | None) -> dict[str, Any]:
+    with _on_all_ranks(config) as recipe:
+        from monet_ds.engine.scoring import score_run
+
+        return score_run(config, recipe, choice, ema, split)
+
+
+def run_export(
+    config: RunConfig, out: Path, choice: str, ema: bool | None, merge: bool, precision: Precision | None
+) -> None:
+    if os.environ.get("RANK", "0") != "0":  # under a launcher, one process is still enough
+        return
+    prepare_process("torch")
+    from monet_ds.engine.export import check_destination, export_run
+
+    check_destination(out)
+    export_run(config, build_recipe(config), out, choice, ema, merge, precision)
+
+
+@contextmanager
+def _on_all_ranks(config: RunConfig) -> Iterator["Recipe"]:
+    prepare_process(config.kernels)
+    if config.deterministic:
+        make_deterministic()
+    from monet_ds import distributed
+    from monet_ds.lifeline import ending_together
+
     distributed.start()
-    build_trainer(config, recipe).run()
+    with ending_together():
+        with distributed.failing_together():
+            recipe = build_recipe(config)
+        yield recipe
     distributed.stop()

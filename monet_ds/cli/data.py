@@ -1,14 +1,12 @@
 """The `monet-ds data` commands."""
 
 import json
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from monet_ds.cli.arguments import Config, Overrides, load
+from monet_ds.cli.arguments import Config, Overrides, load, only_the_report
 from monet_ds.cli.data_views import show_preview, show_report
 from monet_ds.config.schema import RunConfig
 from monet_ds.environment import prepare_process
@@ -28,8 +26,8 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Read every row, and report what is kept, what is dropped and why, the lengths and the mix."""
-    run = load(config, overrides)
-    with redirect_stdout(sys.stderr):  # whatever libraries print is not part of the report
+    with only_the_report():
+        run = load(config, overrides)
         reader = _reader(run)
         from monet_ds.inspection.check import check_data
 

@@ -20,8 +20,9 @@ def show_report(report: Mapping[str, Any]) -> None:
     _show_rows("data.train", report)
     if report.get("held_out"):
         _console.print(f"  {report['held_out']} of the kept rows are held out")
-    if "eval" in report:
-        _show_rows("data.eval", report["eval"])
+    for split in ("eval", "test"):
+        if split in report:
+            _show_rows(f"data.{split}", report[split])
     if "sources" in report:
         _console.print(f"\nThe mix over the run's {report['steps']} steps:")
         numbers = ("weight", "rows", "drawn", "passes", "of rows", "of tokens")

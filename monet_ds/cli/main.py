@@ -1,20 +1,23 @@
 """The `monet-ds` command. Torch is imported late, so that help and config errors are immediate."""
 
+import json
 import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from monet_ds.cli import data
-from monet_ds.cli.arguments import Config, Overrides, load
-from monet_ds.config.schema import Kernels
+from monet_ds.cli.arguments import Config, Ema, Overrides, load, load_run, only_the_report
+from monet_ds.config.data import Split
+from monet_ds.config.schema import Kernels, Precision
 from monet_ds.demo import run_demo
 from monet_ds.errors import UserError
 from monet_ds.presets.catalogue import PRESETS, write_preset
-from monet_ds.training import run_training
+from monet_ds.training import run_export, run_scoring, run_training
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 
@@ -52,8 +55,44 @@ def init(
 
 @app.command()
 def train(config: Config, overrides: Overrides = None) -> None:
-    """Train in one process. For several ranks: deepspeed --module monet_ds train CONFIG."""
+    """Train or resume in one process. For several ranks: deepspeed --module monet_ds train CONFIG."""
     run_training(load(config, overrides))
+
+
+@app.command("eval")
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder, one of its checkpoints, or a run config.")],
+    overrides: Overrides = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(help="best (default), last, a step, or none: untrained.")
+    ] = None,
+    ema: Ema = None,
+    split: Annotated[Split | None, typer.Option(help="Default: test, if the config has data.test.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a run's weights on its held-out rows, in one process or under deepspeed."""
+    with only_the_report() if as_json else nullcontext():
+        config, choice = load_run(run, overrides, checkpoint, extra_choice="none")
+        report = run_scoring(config, choice, ema, split)
+    if as_json and os.environ.get("RANK", "0") == "0":
+        print(json.dumps(report, indent=2), flush=True)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    overrides: Overrides = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not a LoRA adapter.")] = False,
+    checkpoint: Annotated[str | None, typer.Option(help="best (default), last or a step.")] = None,
+    ema: Ema = None,
+    precision: Annotated[
+        Precision | None, typer.Option(help="Of trained tensors. Default: the run's.")
+    ] = None,
+) -> None:
+    """Write a run's weights as a PEFT adapter or a Transformers folder. It needs no GPU and no ranks."""
+    config, choice = load_run(run, overrides, checkpoint)
+    run_export(config, out.resolve(), choice, ema, merge, precision)
 
 
 def main() -> None:

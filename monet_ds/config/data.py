@@ -22,6 +22,8 @@ UNNAMED = "train"
 """The name of a source that was given as bare paths."""
 DEFAULT_MODALITY = "default"
 
+Split = Literal["eval", "test"]
+
 
 class SourceSection(Section):
     path: DataPaths = Field(min_length=1)
@@ -90,6 +92,9 @@ class StreamSection(Section):
     index_dir: LocalPath | None = None
     index_workers: PositiveInt | None = None
 
+    def _names_rows(self) -> bool:
+        return bool(self.train or self.file_list)
+
     @field_validator("holdout")
     @classmethod
     def _is_share_or_count(cls, value: float | None) -> float | None:
@@ -101,7 +106,7 @@ class StreamSection(Section):
     def _has_sources_once(self) -> Self:
         if self.train and self.file_list:
             raise ValueError("data.train and data.file_list both name the rows. Set one of them to null")
-        if not self.train and not self.file_list:
+        if not self._names_rows():
             raise ValueError("data.train: name at least 1 file, or set data.file_list")
         if self.weight_list and not self.file_list:
             raise ValueError(
@@ -112,12 +117,19 @@ class StreamSection(Section):
 
 class DataSection(StreamSection):
     eval: Sources = {}
+    test: Sources = {}
+    pretrain: Sources = {}
+    warmup: Sources = {}
     max_length: PositiveInt = 4096
+
+    def _names_rows(self) -> bool:
+        return bool(self.train or self.file_list or self.pretrain or self.warmup or self.test)
 
     @model_validator(mode="after")
     def _eval_is_usable(self) -> Self:
         if self.eval and self.holdout:
             raise ValueError("data.eval and data.holdout both name held-out rows. Set one of them to null")
-        if any(source.weight is not None for source in self.eval.values()):
-            raise ValueError("data.eval takes no weights, since each of its rows counts once")
+        for key, sources in (("eval", self.eval), ("test", self.test)):
+            if any(source.weight is not None for source in sources.values()):
+                raise ValueError(f"data.{key} takes no weights, since each of its rows counts once")
         return self

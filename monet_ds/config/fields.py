@@ -5,7 +5,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
 SHIPPED_DEEPSPEED_NAME = re.compile(r"\w+")
 DATA_ENDING = re.compile(r"\.(jsonl?|ndjson|txt|gz|parquet|arrow)$", re.IGNORECASE)
@@ -55,6 +63,14 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
+def checkpoint_choice(value: Any) -> str:
+    if value not in ("best", "last") and not re.fullmatch("[0-9]{1,18}", str(value)):
+        raise ValueError("expected best, last or the number of a step")
+    return str(value)
+
+
+CheckpointChoice = Annotated[str, BeforeValidator(checkpoint_choice)]
+Steps = Annotated[list[PositiveInt], BeforeValidator(as_list)]
 LocalPath = Annotated[Path, BeforeValidator(_absolute)]
 DataPaths = Annotated[list[Annotated[str, BeforeValidator(data_path)]], BeforeValidator(as_list)]
 ModelPath = Annotated[str, BeforeValidator(_folder_or_hub_name)]

@@ -1,7 +1,7 @@
 """From a YAML file and `key=value` overrides to a checked config."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -10,17 +10,20 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from monet_ds.config.fields import CommandLineText
+from monet_ds.config.moved import follow_run_folder
 from monet_ds.config.schema import RunConfig
-from monet_ds.errors import UserError, suggestion
+from monet_ds.errors import UserError
 from monet_ds.files import read_text
 
 Key = tuple[str, ...]
+FindSchema = Callable[[Mapping[str, Any]], type[RunConfig]]
+"""From the settings as they were written to the config class of their recipe."""
 Checked = TypeVar("Checked", bound=BaseModel)
 
 
-def load_config(path: Path, overrides: Sequence[str], schemas: Mapping[str, type[RunConfig]]) -> RunConfig:
-    """`schemas` maps each recipe's name to its config class."""
+def load_config(path: Path, overrides: Sequence[str], find_schema: FindSchema) -> RunConfig:
     settings, origins = _read_yaml(path)
+    settings = follow_run_folder(settings, path)
     for override in overrides:
         origins[_apply_override(settings, override)] = f"override '{override}'"
 
@@ -29,11 +32,10 @@ def load_config(path: Path, overrides: Sequence[str], schemas: Mapping[str, type
         found = next((origins[prefix] for prefix in prefixes if prefix in origins), None)
         return found or next((place for name, place in origins.items() if name[: len(key)] == key), str(path))
 
-    recipe = settings.get("recipe")
-    if not isinstance(recipe, str) or recipe not in schemas:
-        problem = "'recipe' is missing" if recipe is None else f"unknown recipe {recipe!r}"
-        raise UserError(f"{origin(('recipe',))}: {problem}. {suggestion(str(recipe), schemas)}")
-    schema = schemas[recipe]
+    try:
+        schema = find_schema(settings)
+    except UserError as error:
+        raise UserError(f"{origin(('recipe',))}: {error}") from error
     try:
         return schema.model_validate(settings, context={"folder": path.absolute().parent})
     except ValidationError as error:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from monet_ds.config.data import DataSection, StreamSection
+from monet_ds.config.data import DataSection, Split, StreamSection
 from monet_ds.data.index.build import open_index
 from monet_ds.data.index.judging import Rule
 from monet_ds.data.index.store import MappedArray, Store
@@ -108,6 +108,12 @@ class Corpus:
             )
         return training, held_out
 
+    def first(self, count: int) -> "Corpus":
+        """Only the first rows of each source."""
+        rows = np.concatenate([self.rows_of(source)[:count] for source in range(len(self.sources))])
+        name = f"{self.index.table_name}.{digest('first', rows.tobytes())}"
+        return replace(self, selection=self.index.store.array(name, lambda: rows))
+
     def _is_held(self, rows: np.ndarray, count: int) -> np.ndarray:
         hashes = scramble(self.index.records["content"][rows], 0)
         return hashes <= np.partition(hashes, count - 1)[count - 1] if count else np.zeros(len(rows), bool)
@@ -118,8 +124,11 @@ def open_training(settings: StreamSection, rule: Rule, *, read_all: bool = False
     return _open(*training_sources(settings), settings, rule, read_all)
 
 
-def open_held_out(settings: DataSection, rule: Rule, training: Corpus, *, read_all: bool = False) -> Corpus:
-    return _open(*held_out_sources(settings.eval, training.sources), settings, rule, read_all)
+def open_held_out(
+    settings: DataSection, split: Split, rule: Rule, training: Corpus | None, *, read_all: bool = False
+) -> Corpus:
+    sources = held_out_sources(getattr(settings, split), split, training.sources if training else ())
+    return _open(*sources, settings, rule, read_all)
 
 
 def _open(

@@ -10,16 +10,16 @@ class FailureTally:
 
     def __init__(self, limit: int, total_rows: int, announce: Callable[[str], None]) -> None:
         self._limit, self._total_rows, self._announce = limit, total_rows, announce
-        self._locations: set[str] = set()
+        self.locations: set[str] = set()
 
     def __len__(self) -> int:
-        return len(self._locations)
+        return len(self.locations)
 
     def note(self, failures: Mapping[str, str]) -> None:
         for location, message in failures.items():
-            if location in self._locations:
+            if location in self.locations:
                 continue
-            self._locations.add(location)
+            self.locations.add(location)
             if len(self) > self._limit:
                 raise UserError(
                     f"{location}: {message}.\nMore than data.max_failed_rows = {self._limit} rows could "

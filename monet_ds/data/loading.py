@@ -36,6 +36,7 @@ class Batch:
     """Why each row that is None failed, by its location."""
 
     _micro_batches: list[Any] = field(repr=False, compare=False)
+    _shares: list[np.ndarray] = field(repr=False, compare=False)
     _plan: Plan = field(repr=False, compare=False)
     _seconds: dict[str, float] = field(repr=False, compare=False)
 
@@ -82,6 +83,7 @@ class Loader:
             key=index.keys[index.records["key"][first]] if index.keys else None,
             failures=failures,
             _micro_batches=micro_batches,
+            _shares=shares,
             _plan=plan,
             _seconds=dict(zip(STAGES, [plan_seconds, *np.diff(clock).tolist()], strict=True)),
         )

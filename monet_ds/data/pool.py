@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from monet_ds.environment import ranks_on_node
 from monet_ds.errors import UserError
 
 T = TypeVar("T")
@@ -25,8 +26,7 @@ _inherited: dict[str, Callable[[int], Any]] = {}
 
 def default_workers() -> int:
     """This rank's share of the cores."""
-    ranks_here = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks_here))
+    return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks_on_node()))
 
 
 def in_parallel(

@@ -11,4 +11,4 @@ def rule_of(config: RunConfig, reader: RowReader) -> Rule:
 
 
 def schedule_of(config: RunConfig) -> Schedule:
-    return Schedule(config.seed, config.train.global_batch_size, config.train.epochs, config.train.max_steps)
+    return Schedule(config.seed, config.train.global_batch_size, config.epochs, config.train.max_steps)

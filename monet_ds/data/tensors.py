@@ -34,6 +34,10 @@ def to_device(batch: T, device: torch.device) -> T:
     value: Any = batch
     if isinstance(value, Tensor):
         value = value.to(device, non_blocking=True)
+    elif isinstance(value, dict):
+        value = {key: to_device(part, device) for key, part in value.items()}
+    elif isinstance(value, list) and value and isinstance(value[0], Tensor):
+        value = [to_device(part, device) for part in value]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         moved = {
             part.name: to_device(getattr(value, part.name), device) for part in dataclasses.fields(value)

@@ -1,5 +1,6 @@
 """The DeepSpeed JSON of a run: a shipped or user's file, completed from the run config."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from monet_ds.files import read_json_object
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the folder inside the package; a checkout has it beside the package.
 _SHIPPED = next(path for path in (_PACKAGE / "ds_configs", _PACKAGE.parent / "ds_configs") if path.is_dir())
+_SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
 
 def accumulation_steps(train: TrainSection, world_size: int) -> int:
@@ -40,18 +42,12 @@ def build_deepspeed_config(config: RunConfig, world_size: int, bf16: bool) -> di
         "fp16.enabled": (False, "train.precision"),
     }
     for key, (value, decided_by) in decided.items():
-        if (given := _lookup(settings, key)) not in (None, value):
-            raise UserError(
-                f"{source} sets {key} to {given}, but {value} follows from {decided_by}. "
-                'Remove the key or set it to "auto".'
-            )
+        _require(source, key, _lookup(settings, key), value, decided_by)
         section, _, name = key.rpartition(".")
         settings = _merge(settings, {section: {name: value}} if section else {name: value})
-    for key, section in (("optimizer", "optimizer"), ("scheduler", "schedule")):
-        if key in settings:
-            raise UserError(
-                f"{source} sets '{key}'. Remove it, and use the run config's '{section}' section."
-            )
+    _check_optimizer(settings.pop("optimizer", {}), config, source)
+    _check_scheduler(settings.pop("scheduler", {}), config, source)
+    settings.pop("checkpoint", None)  # the run config's section of that name decides
 
     if _lookup(settings, "zero_optimization.stage") not in (2, 3):
         raise UserError(f"{source}: zero_optimization.stage must be 2 or 3.")
@@ -59,9 +55,59 @@ def build_deepspeed_config(config: RunConfig, world_size: int, bf16: bool) -> di
         if _lookup(settings, f"zero_optimization.{part}.device") == "nvme":
             raise UserError(f"{source}: {part} to NVMe is not supported. Offload to the CPU.")
 
+    for key in ("bf16.check_grad_overflow", "zero_optimization.compute_grad_norm"):
+        _require(source, key, _lookup(settings, key), True, "the skipping of steps that are not finite")
+    if _lookup(settings, "zero_optimization.elastic_checkpoint"):
+        del settings["zero_optimization"]["elastic_checkpoint"]  # every checkpoint resumes on any layout
+
     # DeepSpeed would otherwise add up and reduce gradients in bf16.
     in_fp32 = {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}
-    return _merge(in_fp32, settings)
+    # As plain data, since checkpoints pickle it.
+    return json.loads(json.dumps(_merge(in_fp32, settings), default=str))
+
+
+def _check_optimizer(section: Any, config: RunConfig, source: str) -> None:
+    """Hugging Face's files name an optimiser and a scheduler. They may stay if the run agrees."""
+    own = config.optimizer
+    if str(_lookup(section, "type") or "AdamW").lower() not in ("adamw", "adam"):
+        raise UserError(
+            f"{source} sets optimizer.type to {section['type']}, but runs use AdamW. Remove the key."
+        )
+    expected = {"lr": own.lr, "betas": list(own.betas), "eps": own.eps, "weight_decay": own.weight_decay}
+    for key, given in (_lookup(section, "params") or {}).items():
+        if key in expected:
+            _require(source, f"optimizer.params.{key}", given, expected[key], f"optimizer.{key}")
+        elif key != "torch_adam":
+            _require(
+                source, f"optimizer.params.{key}", given, key in ("adam_w_mode", "bias_correction"), "AdamW"
+            )
+
+
+def _check_scheduler(section: Any, config: RunConfig, source: str) -> None:
+    schedule = config.schedule
+    _require(
+        source, "scheduler.type", _lookup(section, "type"), _SCHEDULERS[schedule.decay], "schedule.decay"
+    )
+    expected = {
+        "warmup_min_lr": (0, "schedule.warmup_steps"),
+        "warmup_min_ratio": (0, "schedule.warmup_steps"),
+        "warmup_type": ("linear", "schedule.warmup_steps"),
+        "warmup_num_steps": (schedule.warmup_steps, "schedule.warmup_steps"),
+        "warmup_max_lr": (config.optimizer.lr, "optimizer.lr"),
+        "cos_min_ratio": (schedule.min_ratio, "schedule.min_ratio"),
+        "total_num_steps": (config.train.max_steps, "train.max_steps"),
+        "last_batch_iteration": (-1, "the checkpoint"),
+    }
+    for key, given in (_lookup(section, "params") or {}).items():
+        _require(source, f"scheduler.params.{key}", given, *expected.get(key, (None, "the schedule section")))
+
+
+def _require(source: str, key: str, given: Any, value: Any, decided_by: str) -> None:
+    if given not in (None, value):
+        raise UserError(
+            f"{source} sets {key} to {given}, but {value} follows from {decided_by}. "
+            'Remove the key or set it to "auto".'
+        )
 
 
 def shards_weights(settings: dict[str, Any]) -> bool:

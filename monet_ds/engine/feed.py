@@ -1,23 +1,19 @@
 """The data stream as the loop uses it: all ranks get each step together, or all fail together."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from monet_ds import distributed
-from monet_ds.config.schema import RunConfig
 from monet_ds.data import loading
-from monet_ds.data.corpus import open_held_out, open_training
 from monet_ds.data.failures import FailureTally
-from monet_ds.data.loading import STAGES, Loader
-from monet_ds.data.order.planner import Planner
+from monet_ds.data.loading import STAGES
 from monet_ds.data.order.state import changes_since
-from monet_ds.data.reader import RowReader
-from monet_ds.data.run_data import rule_of, schedule_of
+from monet_ds.data.reader import digest
 from monet_ds.data.stream import Stream
 from monet_ds.engine.recipe import Batch
-from monet_ds.errors import UserError
 from monet_ds.progress import say
 
 _MOST_ROWS_NAMED = 8
@@ -26,22 +22,49 @@ _MOST_ROWS_NAMED = 8
 class Feed:
     def __init__(self, stream: Stream) -> None:
         planner = stream.planner
-        total_steps = planner.total_steps(stream.position)
-        assert total_steps is not None
-        self.stream, self.total_steps = stream, total_steps
+        self.stream = stream
+        self.own_rows: list[np.ndarray] = []
+        """The ids of the rows in each of this rank's last micro-batches."""
         self._failures = FailureTally(planner.settings.max_failed_rows, len(planner.corpus), say)
         self._batches: Iterator[loading.Batch] | None = None
         self._rows = np.empty(0, np.int64)
         self._measured: dict[str, float] = {}
 
+    @property
+    def total_steps(self) -> int:
+        total = self.stream.planner.total_steps(self.stream.position)
+        assert total is not None
+        return total
+
+    @property
+    def epochs_done(self) -> int:
+        planner = self.stream.planner
+        return int(planner.consumed(self.stream.position).sum()) // sum(planner.draws.pass_sizes)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of the last step's rows, on all ranks."""
+        return self.stream.planner.corpus.index.records["length"][self._rows].tolist()
+
+    @property
+    def failed_rows(self) -> set[str]:
+        return self._failures.locations
+
+    @property
+    def content(self) -> str:
+        """A hash of the rows, wherever their files lie."""
+        corpus = self.stream.planner.corpus
+        return digest(len(corpus), [(file.content, file.validity) for file in corpus.index.files])
+
     def next(self) -> list[Batch]:
         """This rank's micro-batches of the next step. No rank gets any if none of its rows decodes."""
         self._batches = self._batches or self.stream.batches()
         ready, started = self.stream.ready, time.perf_counter()
-        with distributed.failing_together():
+        with distributed.failing_together(may_be_slow=False):
             batch = next(self._batches)
             waited = time.perf_counter() - started
         self._rows = batch._plan.rows
+        self.own_rows = [self._rows[share] for share in batch._shares]
 
         # The slowest rank sets the pace, so its figures are the ones to log.
         failed, minus_ready, *seconds = distributed.largest_over_ranks(
@@ -74,11 +97,28 @@ class Feed:
             **{f"data/share/{source.name}": rows / total for source, rows in shares},
         }
 
-    def locations(self) -> str:
-        """Of the last step's rows, on all ranks."""
-        named = ", ".join(self.stream.planner.corpus.index.locations(self._rows[:_MOST_ROWS_NAMED]))
-        more = len(self._rows) - _MOST_ROWS_NAMED
-        return named + f" and {more} more" * (more > 0)
+    def locations(self, rows: np.ndarray) -> list[str]:
+        return self.stream.planner.corpus.index.locations(rows)
+
+    def name_rows(self, suspects: Sequence[np.ndarray]) -> str:
+        """Those that any rank suspects, or else all of the last step. Every rank must call this."""
+        found = [ids for own in distributed.from_every_rank(list(suspects)) for ids in own if len(ids)]
+        rows = np.unique(np.concatenate(found or [self._rows]))
+        more = len(rows) - _MOST_ROWS_NAMED
+        return ", ".join(self.locations(rows[:_MOST_ROWS_NAMED])) + f" and {more} more" * (more > 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"stream": self.stream.state_dict(), "failed_rows": sorted(self.failed_rows)}
+
+    def changes_since(self, state: Mapping[str, Any]) -> list[str]:
+        return changes_since(state["stream"], self.stream.planner)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Whatever has changed. A failed row counts on only while its file is where it was."""
+        self.stream.load_state_dict(state["stream"], allow_changes=True)
+        self._batches = None
+        paths = tuple(file.path for file in self.stream.planner.corpus.index.files)
+        self._failures.locations = {row for row in state["failed_rows"] if row.startswith(paths)}
 
     def rewind(self) -> None:
         self.stream.rewind()
@@ -87,40 +127,3 @@ class Feed:
     def close(self) -> None:
         self.stream.close()
         self._batches = None
-
-
-def open_feeds(config: RunConfig, reader: RowReader) -> tuple[Feed, Feed | None]:
-    """The training rows and the held-out ones. Threads start only with the first batch."""
-    data, rule, schedule = config.data, rule_of(config, reader), schedule_of(config)
-    loader = Loader(
-        distributed.rank(),
-        distributed.world_size(),
-        config.train.micro_batch_size,
-        reader.decode,
-        reader.collate,
-    )
-    with distributed.failing_together():
-        corpus, held_out = open_training(data, rule).announced("data.train", say).split(data.holdout)
-        if held_out:
-            say(f"data.holdout: {len(held_out)} of these rows are held out")
-        if data.eval:
-            held_out = open_held_out(data, rule, corpus).announced("data.eval", say)
-    training = _agreed(Stream(Planner(corpus, data, schedule), loader))
-    if training.total_steps < (schedule.steps or 0):
-        cause = (
-            "data.max_samples" if training.stream.planner.end == data.max_samples else "data.cycle = false"
-        )
-        say(f"With {cause}, the rows end after {training.total_steps} steps, before train.max_steps.")
-    return training, _agreed(Stream.held_out(held_out, data, schedule, loader)) if held_out else None
-
-
-def _agreed(stream: Stream) -> Feed:
-    """Ranks plan on their own, so nodes with different copies of the data would part ways, or hang."""
-    own_lengths = stream.planner.corpus.index.lengths_digest
-    state, lengths = distributed.from_first_rank((stream.state_dict(), own_lengths))
-    with distributed.failing_together():
-        changes = changes_since(state, stream.planner)
-        if changes or lengths != own_lengths:
-            heading = f"Rank {distributed.rank()} sees other data than rank 0. Give all nodes the same files:"
-            raise UserError("\n  ".join([heading, *(changes or ["the rows' lengths differ"])]))
-    return Feed(stream)

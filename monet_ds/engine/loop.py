@@ -1,144 +1,193 @@
 """The training loop."""
 
-import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
 
 from monet_ds import distributed
+from monet_ds.config.data import Split
 from monet_ds.config.schema import RunConfig
-from monet_ds.data.tensors import to_device
+from monet_ds.engine.best import is_out_of_patience, note_evaluation
+from monet_ds.engine.checkpoints import store
+from monet_ds.engine.checkpoints.manifest import Progress
+from monet_ds.engine.checkpoints.reading import checkpoint_weights
+from monet_ds.engine.checkpoints.saving import CheckpointSaver
+from monet_ds.engine.evaluation import Evaluator, NotFinite, Scores, save_rows
 from monet_ds.engine.feed import Feed
-from monet_ds.engine.optimizer import schedule_factor, set_learning_rates
-from monet_ds.engine.recipe import Backprop, Batch, Loss, Recipe
+from monet_ds.engine.learner import Learner, Outcome
+from monet_ds.engine.performance import Meter, traced
 from monet_ds.engine.run_folder import RunFolder
-from monet_ds.errors import TrainingError
-from monet_ds.models.trainable import inference
+from monet_ds.engine.staging import staged_together
+from monet_ds.engine.stopping import Stopped, StopRequests
+from monet_ds.engine.totals import Record, prefixed
+from monet_ds.engine.tracking import Trackers
+from monet_ds.engine.weights import load_weights, opened_on_first_rank
+from monet_ds.errors import TrainingError, UserError
+from monet_ds.files import writing
 from monet_ds.progress import progress, say
 
 
-class RecipeModule(nn.Module):
-    """The module that DeepSpeed wraps. One call is one micro-batch, which is what ZeRO-3 prefetches by."""
-
-    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
-        super().__init__()
-        self.recipe, self.model = recipe, model
-
-    def forward(self, *, batch: Batch, backprop: Backprop | None) -> Loss:
-        return self.recipe.loss(self.model, to_device(batch, distributed.device()), backprop)
+def is_over(config: RunConfig, state: Progress, total_steps: int) -> bool:
+    return state.step >= total_steps or is_out_of_patience(config.eval, state)
 
 
+@dataclass
 class Trainer:
-    def __init__(
-        self,
-        config: RunConfig,
-        recipe: Recipe,
-        engine: Any,
-        training: Feed,
-        held_out: Feed | None,
-        folder: RunFolder,
-    ) -> None:
-        self.config, self.recipe, self.engine, self.folder = config, recipe, engine, folder
-        self.training, self.held_out, self.total_steps = training, held_out, training.total_steps
+    config: RunConfig
+    learner: Learner
+    feed: Feed
+    evaluators: dict[Split, Evaluator]
+    folder: RunFolder
+    saver: CheckpointSaver
+    trackers: Trackers
+    meter: Meter
+    state: Progress
+
+    def __post_init__(self) -> None:
+        self.stops = StopRequests(self.folder.stop_file)
 
     def run(self) -> None:
-        self.engine.train()
-        self.evaluate(step=0)
-        with closing(self.training), progress("step", self.total_steps, lines=10) as show:
-            for step in range(1, self.total_steps + 1):
-                record = self.train_step(step)
-                self.folder.log(record)
+        has_failed = True
+        with self.stops.listening():
+            try:
+                self._run_until_stopped()
+                has_failed = False
+            finally:
+                self.trackers.close(has_failed)
+                self.folder.release()
+
+    def _run_until_stopped(self) -> None:
+        try:
+            self._train()
+            self._finish()
+        except Stopped as reason:
+            say(f"Stopping after step {self.state.step}, for {reason}.")
+            path = self.saver.save(self.state)
+            say(f"The run is saved in {path}. The same command continues it.")
+        distributed.on_first_rank(lambda: self.folder.stop_file.unlink(missing_ok=True))
+
+    def _train(self) -> None:
+        state, total = self.state, self.feed.total_steps
+        self.learner.engine.train()
+        self._evaluate_and_save()
+        with closing(self.feed), progress("step", total, lines=10, start=state.step) as show:
+            while not is_over(self.config, state, total):
+                self.stops.check()
+                record = self._step(state.step + 1)
                 loss = record["train/loss"]
-                show(step, "no row could be decoded" if loss is None else f"loss {loss:.4f}")
-                if step == self.total_steps or step % (self.config.train.eval_every or self.total_steps) == 0:
-                    self.evaluate(step)
-        self.save()
-        say(f"Trained weights: {self.folder.final}\nMetrics: {self.folder.metrics}")
+                show(state.step, "no update" if loss is None else f"loss {loss:.4f}")
+                self._evaluate_and_save()
+        if state.step < total:
+            settings = self.config.eval
+            say(f"Stopping early: {settings.metric} has not improved in {settings.patience} evaluations.")
 
-    def train_step(self, step: int) -> dict[str, float | None]:
-        started = time.perf_counter()
-        batches = self.training.next()
-        if not batches:  # momentum and weight decay would move the weights even so
-            return {"step": step, "train/loss": None, "train/grad_norm": None, **self.training.metrics()}
+    def _step(self, step: int) -> Record:
+        is_traced = step in self.config.tracking.profile_steps
+        with traced(self.folder.path / "traces" / f"step-{step}.json") if is_traced else nullcontext():
+            started = time.perf_counter()
+            if batches := self.feed.next():
+                outcome = self.learner.step(batches, step, self.feed.total_steps)
+            else:  # no row decodes, and momentum and weight decay would move the weights even so
+                outcome = Outcome({"train/loss": None, "train/grad_norm": None})
+            speed = self.meter.measure(self.feed.lengths, time.perf_counter() - started)
+        record = {"step": step, **outcome.record, **prefixed("train", speed), **self.feed.metrics()}
+        self._log(record)
+        self.state.step = step
+        if outcome.problem:
+            self._note_skip(outcome)
+        elif batches:
+            self.state.updates, self.state.skipped_in_a_row = self.state.updates + 1, 0
+        return record
 
-        # One denominator for the whole global batch. DeepSpeed averages over ranks; undo that.
-        totals = self._totals([batch.counts for batch in batches])
-        scales = {
-            term: weight * distributed.world_size() / (totals[term] or 1)
-            for term, weight in self.recipe.term_weights.items()
-        }
-        backprop = Backprop(scales, lambda part: self._backward(part, ends_step=False))
-
-        sums = []
-        for batch in batches:
-            # Not the engine's forward: its hooks would divide by the accumulation count again.
-            loss = self.engine.module(batch=batch, backprop=backprop)
-            self._backward(loss.objective, ends_step=batch is batches[-1])
-            sums.append({term: value.detach() for term, value in loss.sums.items()})
-
-        factor = schedule_factor(self.config.schedule, step, self.total_steps)
-        rates = set_learning_rates(self.engine.optimizer, factor)
-        self.engine.step()
-
-        losses = self._losses("train", self._totals(sums), totals)
-        grad_norm = float(self.engine.get_global_grad_norm())
-        if not (math.isfinite(losses["train/loss"]) and 0 <= grad_norm < math.inf):
+    def _note_skip(self, outcome: Outcome) -> None:
+        self.state.skipped_in_a_row += 1
+        rows = self.feed.name_rows([self.feed.own_rows[number] for number in outcome.suspects])
+        limit = self.config.train.max_skipped_steps
+        if self.state.skipped_in_a_row > limit:
             raise TrainingError(
-                f"Step {step} has loss {losses['train/loss']} and gradient norm {grad_norm}. Lower "
-                f"optimizer.lr, or look at its rows: {self.training.locations()}."
+                f"{outcome.problem}, which makes more than train.max_skipped_steps = {limit} such steps in a "
+                f"row. Lower optimizer.lr, or look at its rows: {rows}."
             )
-        return {
-            "step": step,
-            **losses,
-            "train/grad_norm": grad_norm,
-            **{f"train/lr/{name}": rate for name, rate in rates.items()},
-            "train/seconds": time.perf_counter() - started,
-            **self.training.metrics(),
-        }
+        say(f"{outcome.problem}, so its update is skipped. Rows: {rows}.")
 
-    def evaluate(self, step: int) -> None:
-        if self.held_out is None:
-            return
-        counts, sums = [], []
-        total = self.held_out.total_steps
-        with closing(self.held_out), inference(self.engine.module), progress("held-out batch", total) as show:
-            for done in range(1, total + 1):
-                for batch in self.held_out.next():
-                    counts.append(batch.counts)
-                    sums.append(self.engine.module(batch=batch, backprop=None).sums)
-                show(done)
-        self.held_out.rewind()
-        losses = self._losses("eval", self._totals(sums), self._totals(counts))
-        if not math.isfinite(losses["eval/loss"]):
-            remedy = "Lower optimizer.lr." if step else "Check the weights in model.path."
-            raise TrainingError(f"The held-out loss at step {step} is {losses['eval/loss']}. {remedy}")
-        self.folder.log({"step": step, **losses})
-        say(f"held-out loss at step {step}: {losses['eval/loss']:.4f}")
+    def _evaluate_and_save(self) -> None:
+        state = self.state
+        if "eval" in self.evaluators and self._is_evaluation_due():
+            self._evaluate()
+        is_best = state.best is not None and state.best.step == state.step
+        # Weights that give no finite loss must not push the good checkpoints out.
+        if is_best or (not state.skipped_in_a_row and self.saver.is_due(state.step)):
+            self.saver.save(state)
 
-    def save(self) -> None:
-        self.folder.save_final(lambda folder: self.recipe.save(self.engine.module.model, folder))
+    def _is_evaluation_due(self) -> bool:
+        state, every, epochs = self.state, self.config.train.eval_every, self.config.train.eval_every_epochs
+        return state.evaluated_step != state.step and bool(
+            state.step in (0, self.feed.total_steps)
+            or (every and state.step % every == 0)
+            or (epochs and self.feed.epochs_done // epochs > state.evaluated_epoch // epochs)
+        )
 
-    def _backward(self, objective: Tensor, ends_step: bool) -> None:
-        self.engine.set_gradient_accumulation_boundary(ends_step)
-        self.engine.backward(objective, scale_wrt_gas=False)
+    def _evaluate(self) -> None:
+        state = self.state
+        with self._chosen_weights():
+            scores = self._score("eval", state.step)
+        record = prefixed("eval", scores.metrics)
+        if state.step:
+            note_evaluation(self.config.eval, state, scores.metrics)
+        if state.best:
+            record |= {"best/step": state.best.step, "best/value": state.best.value}
+        self._log({"step": state.step, **record})
+        state.evaluated_step, state.evaluated_epoch = state.step, self.feed.epochs_done
+        say(f"held-out at step {state.step}: {scores.summary()}")
 
-    def _totals(self, parts: Sequence[Mapping[str, Tensor | float]]) -> dict[str, float]:
-        """Each term, summed over micro-batches and ranks."""
-        terms, device = list(self.recipe.term_weights), distributed.device()
-        values = [
-            torch.as_tensor(part[term], dtype=torch.float64, device=device)
-            for part in parts
-            for term in terms
-        ]
-        local = torch.stack(values).view(len(parts), len(terms)).sum(0)
-        return dict(zip(terms, distributed.sum_over_ranks(local), strict=True))
+    def _finish(self) -> None:
+        """`final/` gets its name last, and so marks the run as finished."""
+        self.saver.save(self.state)
+        with staged_together(self.folder.final) as partial:
+            with self._chosen_weights(), writing(f"to {partial}"):
+                self.learner.recipe.save(self.learner.model, partial)
+            if "test" in self.evaluators:
+                self._test()
+        say(f"Trained weights: {self.folder.final}\nMetrics: {self.folder.metrics}")
+        if (best := self.state.best) and best.step != self.state.step:
+            say(f"The best {self.config.eval.metric} was {best.value:.4f}, at step {best.step}.")
+            say(f"For those weights: monet-ds export {self.folder.path} OUT")
 
-    def _losses(self, split: str, sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
-        means = {term: total / (counts[term] or 1) for term, total in sums.items()}
-        loss = sum(weight * means[term] for term, weight in self.recipe.term_weights.items())
-        parts = {f"{split}/{term}": mean for term, mean in means.items()} if len(means) > 1 else {}
-        return {f"{split}/loss": loss, **parts}
+    def _test(self) -> None:
+        step = self._load_best()
+        with self._chosen_weights() if step == self.state.step else nullcontext():
+            scores = self._score("test", step)
+        self._log({"step": self.state.step, "test/step": step, **prefixed("test", scores.metrics)})
+        say(f"test of step {step}: {scores.summary()}")
+
+    def _load_best(self) -> int:
+        """Returns the step whose weights the model now has."""
+        best, last = self.state.best, self.state.step
+        if best is None or best.step == last:
+            return last
+        try:
+            saved = store.choose(self.folder.checkpoints, str(best.step))
+            weights = opened_on_first_rank(lambda: checkpoint_weights(saved, self.config.evaluates_ema))
+        except UserError as error:
+            say(f"The best weights cannot be read, so the last ones are tested. {error}")
+            return last
+        load_weights(self.learner.model, weights, self.learner.masters)
+        return best.step
+
+    def _score(self, split: Split, step: int) -> Scores:
+        try:
+            scores = self.evaluators[split].score(self.learner.engine.module, self.stops.check)
+        except NotFinite as error:
+            remedy = "Lower optimizer.lr, or look at those rows." if step else "Check them and the weights."
+            raise TrainingError(f"Step {step}: {error} {remedy}") from error
+        save_rows(self.folder, split, step, scores)
+        return scores
+
+    def _chosen_weights(self) -> AbstractContextManager[None]:
+        ema = self.learner.ema
+        return ema.applied(despite=Stopped) if ema and ema.settings.evaluate else nullcontext()
+
+    def _log(self, record: Record) -> None:
+        if distributed.rank() == 0:
+            self.folder.log(record)
+            self.trackers.log(record)

@@ -1,14 +1,27 @@
-"""What the training loop asks of a recipe."""
+"""What the training loop asks of a recipe. docs/recipes.md is the guide for users."""
 
+import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from monet_ds.data.reader import RowReader
+from monet_ds import distributed
+from monet_ds.config.data import DataSection
+from monet_ds.config.schema import RunConfig
+from monet_ds.data.reader import RowReader, Span, digest
+from monet_ds.data.rows import Fields, Measure
+from monet_ds.engine.weights import load_weights, match_weights
+from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.loading import Placement
+from monet_ds.models.weights import Weight, named_tensors, write_weights
 
 
 class Batch(Protocol):
@@ -27,38 +40,101 @@ class Backprop:
     """The factor for each term's sum. It covers the term's weight and the whole global batch."""
     backward: Callable[[Tensor], None]
     """Backpropagates a part of the objective now. Each graph can be walked only once."""
+    step: int
+    total_steps: int
 
 
 class Loss(NamedTuple):
-    sums: dict[str, Tensor]
+    sums: Mapping[str, Tensor]
     """Each term, summed over the micro-batch."""
     objective: Tensor | None = None
-    """In training, the scalar that is left for the engine to backpropagate."""
+    """In training, the scalar that is left to backpropagate. By default, the sums times their scales."""
+    metrics: Mapping[str, tuple[Tensor | float, Tensor | float]] = MappingProxyType({})
+    """A sum and a count for each. They are only reported."""
 
 
-class Recipe(Protocol):
+class Reader(ABC):
+    """A RowReader with defaults, for users' recipes."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of this class's source files, `model`, `data.max_length` and the keys that the recipe adds."""
+        config = self.config
+        sources = (inspect.getsourcefile(kind) for kind in type(self).__mro__ if issubclass(kind, Reader))
+        return digest(
+            [Path(source).read_bytes() for source in sources if source],
+            config.model_dump(mode="json", exclude=set(RunConfig.model_fields) - {"model"}),
+            config.data.model_dump(mode="json", exclude=set(DataSection.model_fields) - {"max_length"}),
+        )
+
+    def measure(self, fields: Fields) -> Measure:
+        return Measure(1)
+
+    @abstractmethod
+    def decode(self, fields: Fields, rng: np.random.Generator) -> Any: ...
+
+    @abstractmethod
+    def collate(self, samples: Sequence[Any]) -> Batch: ...
+
+    def preview(self, sample: Any) -> Sequence[Span]:
+        return [Span("context", 1, 0.0, repr(sample))]
+
+
+class Recipe(ABC):
     """A method of training. Its constructor checks all that it can without loading weights.
 
     The loss of a global batch is the sum over terms of `weight * total of sums / total of counts`.
     """
 
-    @property
-    def term_weights(self) -> Mapping[str, float]: ...
+    config_class: ClassVar[type[RunConfig]] = RunConfig
+    reader: RowReader
+    """Its `collate` gives a Batch."""
+    term_weights: Mapping[str, float]
+    metric_names: Sequence[str] = ()
+    group_names: Sequence[str] = ("model",)
+    """The keys that `parameter_groups` will return."""
 
-    @property
-    def group_names(self) -> Sequence[str]:
-        """The keys that `parameter_groups` will return."""
+    def __init__(self, config: Any) -> None:
+        self.config = config
 
-    @property
-    def reader(self) -> RowReader:
-        """Its `collate` gives a Batch."""
-
+    @abstractmethod
     def build_model(self, placement: Placement) -> nn.Module: ...
 
-    def parameter_groups(self, model: Any) -> Mapping[str, Sequence[nn.Parameter]]: ...
-
+    @abstractmethod
     def loss(self, model: Any, batch: Any, backprop: Backprop | None) -> Loss:
         """`backprop` is None in evaluation. Every rank must call the same modules, whatever its rows."""
 
+    def parameter_groups(self, model: Any) -> Mapping[str, Sequence[nn.Parameter]]:
+        return {"model": [parameter for parameter in model.parameters() if parameter.requires_grad]}
+
+    def flops(self, model: Any, lengths: Sequence[int]) -> float | None:
+        """Of a training step on rows of these lengths, for MFU."""
+        return None
+
     def save(self, model: Any, folder: Path) -> None:
         """Called on every rank."""
+        tensors = named_tensors(model).items()
+        write_weights(((name, distributed.whole(tensor)) for name, tensor in tensors), folder)
+
+    # The rest is for the shipped recipes, and may change.
+
+    bases: Mapping[str, Checkpoint] = MappingProxyType({})
+    """The pretrained models that the run reads again when it resumes, by the config key that names each."""
+
+    @classmethod
+    def build_reader(cls, config: Any) -> RowReader:
+        """For the commands that look at rows only."""
+        return cls(config).reader
+
+    def adopt_weights(self, model: Any, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        """Tensors that are about to be loaded, under the model's own names."""
+        return stored
+
+    def export(self, stored: Mapping[str, Weight], dtype: torch.dtype, merge: bool, folder: Path) -> None:
+        """In one process, on the CPU."""
+        model = self.build_model(Placement(dtype, torch.device("cpu"))).to(dtype)
+        load_weights(model, match_weights(model, self.adopt_weights(model, stored)).require_trained())
+        self.save(model, folder)

@@ -1,60 +1,161 @@
 """The files of a run. Only rank 0 writes them."""
 
+import fcntl
 import itertools
 import json
-from collections.abc import Callable, Mapping
+import os
+import secrets
+import shutil
+import socket
+from collections.abc import Mapping
 from pathlib import Path
+from typing import IO, Any
 
-from monet_ds import distributed
 from monet_ds.config.loader import dump_config
+from monet_ds.config.moved import CONFIG_FILE, RUN_FILE
 from monet_ds.config.schema import RunConfig
 from monet_ds.errors import UserError
-from monet_ds.files import staged, write_json, write_text
+from monet_ds.files import (
+    PARTIAL,
+    read_json_object,
+    sync,
+    unused_name,
+    write_json,
+    write_text,
+    writing,
+)
+from monet_ds.progress import say
 
 FORMAT_VERSION = 1
+_ELSEWHERE = "Choose another output_dir, or remove it."
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config = path / "config.yaml"
+        self.config = path / CONFIG_FILE
         self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
         self.final = path / "final"
-        self._manifest = path / "run.json"
+        self.stop_file = path / "STOP"
+        self.lines = 0
+        """In the log."""
+        self._manifest, self._lock_file = path / RUN_FILE, path / "run.lock"
+        self._lock: IO[str] | None = None
+
+    @property
+    def exists(self) -> bool:
+        return self._manifest.is_file()
 
     def check_usable(self) -> None:
-        """Refuse a folder in which the run would overwrite something."""
-        remedy = "Choose another output_dir, or remove it."
-        if self.final.exists():
-            raise UserError(f"{self.path} already holds a finished run. {remedy}")
+        """Refuse a folder in which the run would overwrite something, or in which another is under way."""
         for file in (self.config, self.metrics):
-            if file.exists() and not self._manifest.exists():
-                raise UserError(f"The run would overwrite {file}, which no run wrote. {remedy}")
+            if file.exists() and not self.exists:
+                raise UserError(f"The run would overwrite {file}, which no run wrote. {_ELSEWHERE}")
+        if self.exists:
+            self._described()
+            self.claim()
 
-    def start(self, config: RunConfig) -> Path | None:
-        """Returns the folder to which an unfinished attempt's files were moved, if there was one."""
+    def claim(self) -> None:
+        """The kernel holds the lock, so it ends with the process, however that ends."""
+        if self._lock:
+            return
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            earlier = self._set_aside() if self.metrics.exists() else None
-            write_json(self._manifest, {"version": FORMAT_VERSION})
-            write_text(self.config, dump_config(config))
+            lock = self._lock_file.open("a+", encoding="utf-8", errors="replace")
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
-        return earlier
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forked workers do not inherit it
+        except (BlockingIOError, PermissionError):
+            with lock:
+                lock.seek(0)
+                owner = lock.read().strip() or "just starting"
+            raise UserError(
+                f"Another run is using {self.path} ({owner}). Stop it by creating {self.stop_file}, or "
+                "choose another output_dir."
+            ) from None
+        except OSError as error:
+            say(f"{self.path} cannot be locked ({error.strerror}). Take care that no second run uses it.")
+        self._lock = lock
+        with writing(self._lock_file):
+            lock.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def clear(self) -> None:
+        """Remove an earlier debug run."""
+        if self.exists and self._described().get("is_debug"):
+            with writing(self.path):
+                for entry in set(self.path.iterdir()) - {self._lock_file, self._manifest}:
+                    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        elif self.exists:
+            raise UserError(f"A debug run would replace the run in {self.path}. Choose another output_dir.")
+
+    def start(self, config: RunConfig) -> str:
+        """From step 1. Returns the run's id, which outlasts an attempt that saved nothing."""
+        if self.final.exists():
+            raise UserError(f"{self.path} already holds a finished run. {_ELSEWHERE}")
+        run_id = (self._described().get("run_id") if self.exists else None) or secrets.token_hex(8)
+        with writing(f"to output_dir {self.path}"):
+            if self.metrics.exists():
+                earlier = self._set_aside()
+                say(f"An unfinished run has no checkpoint to continue from. Its log is now in {earlier}.")
+            self._describe(config, run_id)
+        return run_id
+
+    def resume(self, config: RunConfig, run_id: str, step: int, lines: int) -> None:
+        """Cut the log back to the checkpoint's `lines`, so that each step is in it once."""
+        with writing(f"to output_dir {self.path}"):
+            if self.final.exists():
+                kept = self.final.rename(unused_name(self.path / "final-earlier"))
+                say(f"The run goes on from step {step}. Its earlier final/ is now {kept}.")
+            if self.metrics.exists():
+                with self.metrics.open("r+b") as log:
+                    whole = [line for line in itertools.islice(log, lines) if line.endswith(b"\n")]
+                    log.truncate(sum(map(len, whole)))
+                self.lines = len(whole)
+            self._describe(config, run_id)
 
     def log(self, record: Mapping[str, float | None]) -> None:
-        if distributed.rank() == 0:
-            with self.metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
+        with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+        self.lines += 1
 
-    def save_final(self, write: Callable[[Path], None]) -> None:
-        """Every rank calls `write`, which gathers. The folder gets its name only when it is whole."""
-        if distributed.rank() == 0:
-            with staged(self.final) as partial:
-                partial.mkdir()
-                write(partial)
-        else:
-            write(self.final)
+    def sync_log(self) -> int:
+        """Returns the number of its lines."""
+        if self.metrics.exists():
+            with writing(self.metrics):
+                sync(self.metrics)
+        return self.lines
+
+    def write_report(self, name: str, content: Mapping[str, Any]) -> Path:
+        path = self.path / name
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, {"version": FORMAT_VERSION, **content})
+        return path
+
+    def _describe(self, config: RunConfig, run_id: str) -> None:
+        for leftover in self.checkpoints.glob(f"*{PARTIAL}"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        write_json(self._manifest, {"version": FORMAT_VERSION, "run_id": run_id, "is_debug": config.debug})
+        # A permission holds for the command that gave it.
+        checkpoint = config.checkpoint.model_copy(update={"allow_changes": False})
+        write_text(self.config, dump_config(config.model_copy(update={"checkpoint": checkpoint})))
+
+    def _described(self) -> dict[str, Any]:
+        content = read_json_object(self._manifest)
+        if content.get("version") != FORMAT_VERSION:
+            raise UserError(
+                f"{self._manifest} has version {content.get('version')}, unknown to this release. "
+                "Upgrade monet-ds."
+            )
+        return content
 
     def _set_aside(self) -> Path:
         candidates = (self.path / f"attempt-{number}" for number in itertools.count(1))

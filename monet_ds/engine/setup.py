@@ -1,88 +1,89 @@
 """From a checked config to a Trainer. Everything that can be wrong is found before weights load."""
 
-from collections.abc import Iterable, Mapping, Sequence
-
-import deepspeed
-import torch
-from torch import nn
-
 from monet_ds import distributed
 from monet_ds.config.schema import RunConfig
-from monet_ds.engine.deepspeed_checks import check_with_deepspeed
-from monet_ds.engine.deepspeed_config import build_deepspeed_config, offloads_optimizer, shards_weights
-from monet_ds.engine.feed import open_feeds
-from monet_ds.engine.loop import RecipeModule, Trainer
-from monet_ds.engine.optimizer import build_optimizer, check_group_names, compile_cpu_optimizer
+from monet_ds.engine import building
+from monet_ds.engine.best import check_metric
+from monet_ds.engine.checkpoints import store
+from monet_ds.engine.checkpoints.changes import check_resumable, identify
+from monet_ds.engine.checkpoints.manifest import Progress, Saved
+from monet_ds.engine.checkpoints.restoring import restore
+from monet_ds.engine.checkpoints.saving import CheckpointSaver
+from monet_ds.engine.deepspeed_config import offloads_optimizer
+from monet_ds.engine.evaluation import Evaluator
+from monet_ds.engine.feeds import open_feeds
+from monet_ds.engine.learner import Learner
+from monet_ds.engine.loop import Trainer, is_over
+from monet_ds.engine.optimizer import check_group_names, compile_cpu_optimizer
+from monet_ds.engine.performance import Meter
+from monet_ds.engine.pretrained import open_pretrained, start_from
+from monet_ds.engine.randomness import seed_rank
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
-from monet_ds.models.loading import Placement
+from monet_ds.engine.totals import Totals
+from monet_ds.engine.tracking import Trackers, check_tracking
 from monet_ds.progress import say
 
 
-def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer:
-    device, ranks = distributed.device(), distributed.world_size()
-    bf16 = _uses_bf16(config, device)
-    settings = build_deepspeed_config(config, ranks, bf16)
-    check_with_deepspeed(settings, config.deepspeed)
+def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer | None:
+    """None if the run has already finished."""
+    settings, precision = building.checked_settings(config), building.choose_precision(config)
     check_group_names(config.optimizer, recipe.group_names)
+    check_tracking(config)
+    Totals(recipe)  # checks the names
+    folder = RunFolder(config.run_dir)
+    distributed.on_first_rank(folder.check_usable)
     if offloads_optimizer(settings):
         say("Preparing DeepSpeed's CPU optimiser. The first time, compiling it takes a minute or two.")
         compile_cpu_optimizer()
-    folder = RunFolder(config.output_dir)
-    distributed.on_first_rank(folder.check_usable)
 
-    training, held_out = open_feeds(config, recipe.reader)
-    distributed.on_first_rank(lambda: _start(folder, config))
+    feed, held_out = open_feeds(config, recipe.reader)
+    evaluators = {split: Evaluator(config, recipe, sets) for split, sets in held_out.items() if sets}
+    if "eval" in evaluators:
+        check_metric(config.eval, recipe, evaluators["eval"].keys)
+    identity = identify(config, recipe, precision, held_out["eval"])
 
+    distributed.on_first_rank(folder.claim)
+    if config.debug:
+        distributed.on_first_rank(folder.clear)
+    saved, source = store.newest_whole(folder.checkpoints), None
+    if saved:
+        state, run_id = check_resumable(config, saved, identity, feed), saved.manifest.run_id
+        if is_over(config, state, feed.total_steps) and distributed.on_first_rank(folder.final.exists):
+            say(f"This run has finished, at step {state.step}. Its weights are in {folder.final}.")
+            folder.release()
+            return None
+        say(f"Continuing from step {state.step} of {feed.total_steps}.")
+    else:
+        source = open_pretrained(config.pretrained)
+        state, run_id = Progress(), distributed.on_first_rank(lambda: folder.start(config))
+
+    trackers = Trackers(config, run_id, state.step if saved else None)
+    train = config.train
     say(
-        f"{config.recipe} on {ranks} {device.type} rank{'s' * (ranks > 1)}: "
-        f"ZeRO-{settings['zero_optimization']['stage']}, {'bf16' if bf16 else 'fp32'}, "
-        f"kernels {config.kernels}, {config.train.global_batch_size} rows a step "
-        f"({ranks} x {config.train.micro_batch_size} x {settings['gradient_accumulation_steps']} accumulated)"
+        f"{building.describe_layout(config, settings)}, {train.global_batch_size} rows a step "
+        f"({distributed.world_size()} x {train.micro_batch_size} x "
+        f"{settings['gradient_accumulation_steps']} accumulated)"
     )
-    if not bf16:
-        torch.backends.cudnn.allow_tf32 = False  # or the patch embedding would not be fp32
-    torch.manual_seed(config.seed)
-    sharder = distributed.Sharder(settings) if shards_weights(settings) else None
-    model = recipe.build_model(Placement(torch.bfloat16 if bf16 else torch.float32, device, sharder))
-    groups = recipe.parameter_groups(model)
-    say(_describe_parameters(model, groups))
-
-    if sharder is not None:
-        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", _reuse_distance(model))
-    optimizer = build_optimizer(groups, config.optimizer, offloads_optimizer(settings))
-    engine, *_ = deepspeed.initialize(model=RecipeModule(recipe, model), optimizer=optimizer, config=settings)
-    # From here on torch's generator only draws dropout, which should differ between ranks.
-    torch.manual_seed(config.seed + 1 + distributed.rank())
-    return Trainer(config, recipe, engine, training, held_out, folder)
-
-
-def _uses_bf16(config: RunConfig, device: torch.device) -> bool:
-    if config.train.precision == "auto":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return config.train.precision == "bf16"
+    try:
+        model = building.build_model(config, recipe, settings)
+        learner = Learner(config, recipe, building.training_engine(config, recipe, model, settings))
+        if saved:
+            restore(learner, saved)
+            distributed.on_first_rank(lambda: _rewind(folder, config, saved))
+        else:
+            start_from(learner, source, folder)
+            seed_rank(config.seed, distributed.rank())
+    except BaseException:
+        trackers.close(has_failed=True)
+        raise
+    saver = CheckpointSaver(learner, feed, folder, run_id, identity, saved)
+    meter = Meter(recipe, model, config.tracking.peak_tflops, bf16=precision == "bf16")
+    return Trainer(config, learner, feed, evaluators, folder, saver, trackers, meter, state)
 
 
-def _reuse_distance(model: nn.Module) -> int:
-    """Two layers: enough to keep a layer gathered from its recomputation until its backward.
-
-    DeepSpeed scans this far ahead, in Python, from every module call of each trace that it records.
-    With its default of 1e9 parameters, that takes longer than a small model's step.
-    """
-    layers = (layer for module in model.modules() if isinstance(module, nn.ModuleList) for layer in module)
-    return 2 * max((_count(layer.parameters()) for layer in layers), default=0)
-
-
-def _count(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(distributed.full_shape(parameter).numel() for parameter in parameters)
-
-
-def _start(folder: RunFolder, config: RunConfig) -> None:
-    if earlier := folder.start(config):
-        say(f"An unfinished run has no checkpoint to continue from. Its log is now in {earlier}.")
-
-
-def _describe_parameters(model: nn.Module, groups: Mapping[str, Sequence[nn.Parameter]]) -> str:
-    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
-    counts = (f"{name} {_count(parameters):,}" for name, parameters in {**groups, "frozen": frozen}.items())
-    return f"parameters: {', '.join(counts)}"
+def _rewind(folder: RunFolder, config: RunConfig, saved: Saved) -> None:
+    """Only once the checkpoint has loaded, so that a refused command changes nothing."""
+    manifest = saved.manifest
+    store.set_aside_after(folder.checkpoints, manifest.progress.step)
+    folder.resume(config, manifest.run_id, manifest.progress.step, manifest.log_lines)

@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
+from monet_ds.config.data import Split
 from monet_ds.config.schema import RunConfig
 from monet_ds.data.corpus import Corpus, open_held_out, open_training
 from monet_ds.data.index.fetch import RowFetcher
@@ -30,7 +31,7 @@ Report = dict[str, Any]
 
 def check_data(config: RunConfig, reader: RowReader) -> Report:
     """docs/data.md describes the report. Its `problems` are what would stop the run."""
-    data, rule, problems = config.data, rule_of(config, reader), list[str]()
+    data, rule, problems = config.data_in_use, rule_of(config, reader), list[str]()
     corpus = open_training(data, rule, read_all=True)
     report = {"version": REPORT_VERSION, **_describe("data.train", corpus, config, reader, problems)}
     if all(corpus.sizes):
@@ -40,9 +41,10 @@ def check_data(config: RunConfig, reader: RowReader) -> Report:
             problems.append(str(error))
         else:
             report |= {"held_out": len(held_out or ()), **_mix(Planner(training, data, schedule_of(config)))}
-    if data.eval:
-        held_out = open_held_out(data, rule, corpus, read_all=True)
-        report["eval"] = _describe("data.eval", held_out, config, reader, problems)
+    for split in get_args(Split):
+        if getattr(data, split):
+            held_out = open_held_out(data, split, rule, corpus, read_all=True)
+            report[split] = _describe(f"data.{split}", held_out, config, reader, problems)
     return report | {"problems": problems}
 
 

@@ -50,14 +50,14 @@ def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFi
         raise UserError(f"The {config.recipe} recipe does not pre-train on plain text. Use a llada config.")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} already exists. Choose another folder with --out, or remove it.")
-    data = config.data
+    data = config.data_in_use.model_copy(update={"eval": config.data.eval})
     rule = Rule(
         lambda fields: Measure(len(reader.document_text(fields))), digest(reader.fingerprint, "text"), None
     )
     # Texts are held out before they are joined, or one could end in training and go on in a held-out row.
     training, held_out = open_training(data, rule).announced("data.train", say).split(data.holdout)
     if data.eval:
-        held_out = open_held_out(data, rule, training).announced("data.eval", say)
+        held_out = open_held_out(data, "eval", rule, training).announced("data.eval", say)
 
     written = []
     try:

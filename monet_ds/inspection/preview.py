@@ -33,7 +33,7 @@ def preview_row(
 
 
 def _in_source(config: RunConfig, name: str | None, wanted: int) -> tuple[str, bytes]:
-    sources = {source.name: source for source in training_sources(config.data)[0]}
+    sources = {source.name: source for source in training_sources(config.data_in_use)[0]}
     name = next(iter(sources)) if name is None else name
     if name not in sources:
         raise UserError(f"There is no source '{name}' in use. {suggestion(name, sources)}")

@@ -2,30 +2,26 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import safe_open
 
+from monet_ds.data.reader import digest
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
+from monet_ds.models.weights import INDEX_FILE, WEIGHTS_FILE, Weight, open_weights
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-
+_DESCRIBING_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 _HUB_SETTINGS, _HUB_WEIGHTS = ["*.json", "*.txt", "*.jinja", "*.model"], ["model*.safetensors"]
-
-
-class StoredTensor(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-
-    def read(self) -> Tensor:
-        # One mapping for each tensor, so that the pages already read do not stay in this process.
-        with safe_open(self.file, "pt") as stored:
-            return stored.get_tensor(self.name)
 
 
 class Checkpoint:
@@ -51,17 +47,26 @@ class Checkpoint:
         return str(model_type)
 
     @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
-        """From the files' headers alone."""
-        tensors = {}
+    def tensors(self) -> dict[str, Weight]:
+        return open_weights(self._weight_files())
+
+    def fingerprint(self) -> dict[str, str]:
+        """A hash for each part. Of the weights it reads each tensor's first, middle and last row only."""
+        samples = {}
         for file in self._weight_files():
-            try:
-                with safe_open(file, "pt") as stored:
-                    for name in stored.keys():  # noqa: SIM118 (not a dict)
-                        tensors[name] = StoredTensor(file, name, tuple(stored.get_slice(name).get_shape()))
-            except (SafetensorError, OSError) as error:
-                raise UserError(f"{file} is missing or damaged ({error}). Fetch it again.") from error
-        return tensors
+            with safe_open(file, "pt") as stored:
+                for name in stored.keys():  # noqa: SIM118 (not a dict)
+                    tensor = stored.get_slice(name)
+                    shape = tensor.get_shape()
+                    if len(shape) > 1 and shape[0]:
+                        rows = [tensor[row : row + 1] for row in (0, shape[0] // 2, shape[0] - 1)]
+                    else:
+                        rows = [stored.get_tensor(name)]
+                    samples[name] = digest(shape, [row.float().numpy().tobytes() for row in rows])
+        described = (self.folder / name for name in _DESCRIBING_FILES)
+        return {"weights": digest(samples)} | {
+            file.name: digest(file.read_bytes()) for file in described if file.is_file()
+        }
 
     def _weight_files(self) -> list[Path]:
         if (self.folder / WEIGHTS_FILE).is_file():

@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from monet_ds.errors import UserError
-from monet_ds.models.checkpoint import Checkpoint, StoredTensor
+from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.new_tokens import NewTokens
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Skeleton:
         rename: Callable[[str], str] = str,
     ) -> None:
         """`rename` maps a stored tensor's name to the model's."""
-        self.checkpoint, self.new_tokens = checkpoint, new_tokens
+        self.checkpoint, self.new_tokens, self.rename = checkpoint, new_tokens, rename
         text_config = config.get_text_config()
         self._stored_vocab = text_config.vocab_size
         if new_tokens is not None:
@@ -61,36 +61,52 @@ class Skeleton:
 
         layers = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
         self._token_tables = [layer.weight for layer in layers]
-        self._stored = {rename(name): tensor for name, tensor in checkpoint.tensors.items()}
+        self._stored_names = {rename(name): name for name in checkpoint.tensors}
         self._check_against_stored()
+        self._stored = {
+            parameter: checkpoint.tensors[self._stored_names[name]]
+            for name, parameter in self.model.named_parameters()
+        }
 
     def load(self, placement: Placement) -> Any:
-        """Fill the model. Under ZeRO-3 only rank 0 reads, and no rank holds more than one whole tensor."""
+        """Fill the model, unless it is to stay on the meta device."""
+        if placement.device.type != "meta":
+            self._load_weights(placement)
+        config = self.model.config
+        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+            part.dtype = placement.dtype
+        return self.model
+
+    def read(self, parameter: Tensor) -> Tensor:
+        """As it is stored, but for the rows of new tokens."""
+        if self.new_tokens is None or self._table_number(parameter) is None:
+            return self._stored[parameter].read()
+        table = torch.empty(parameter.shape)
+        self._fill(table, parameter)
+        return table
+
+    def _load_weights(self, placement: Placement) -> None:
+        """Under ZeRO-3 only rank 0 reads, and no rank holds more than one whole tensor."""
         sharder = placement.sharder
         allocate = partial(torch.empty, dtype=placement.dtype, device=placement.device)
         # Sharding copies, so one buffer serves every tensor. Allocating each anew, between shards that
         # stay, fragments a CPU's heap until it is as large as the whole model.
         staging = allocate(max(map(torch.numel, self.model.parameters())) if sharder else 0)
-        for name, parameter in self.model.named_parameters():
+        for parameter in self.model.parameters():
             value = (
                 staging[: parameter.numel()].view(parameter.shape) if sharder else allocate(parameter.shape)
             )
             if sharder is None or torch.distributed.get_rank() == 0:
-                self._fill(value, self._stored[name], self._table_number(parameter))
+                self._fill(value, parameter)
             # Swapping keeps the parameter's identity, and with it any tie.
             torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
             if sharder:
                 sharder.shard(parameter)
         for buffer in self.model.buffers():
             buffer.data = buffer.to(placement.device)
-        for config in (
-            self.model.config,
-            *(getattr(self.model.config, n) for n in self.model.config.sub_configs),
-        ):
-            config.dtype = placement.dtype
-        return self.model
 
-    def _fill(self, value: Tensor, stored: StoredTensor, table: int | None) -> None:
+    def _fill(self, value: Tensor, parameter: Tensor) -> None:
+        stored, table = self._stored[parameter], self._table_number(parameter)
         value[: stored.shape[0]] = stored.read()
         if table is not None and self.new_tokens is not None:
             self.new_tokens.initialise(value, self._stored_vocab, table)
@@ -102,10 +118,10 @@ class Skeleton:
         folder = self.checkpoint.folder
         parameters = dict(self.model.named_parameters())
         known = dict(self.model.named_parameters(remove_duplicate=False))
-        missing = [name for name in parameters if name not in self._stored]
+        missing = [name for name in parameters if name not in self._stored_names]
         surplus = [
-            tensor.name
-            for name, tensor in self._stored.items()
+            stored_name
+            for name, stored_name in self._stored_names.items()
             if name not in known and not name.endswith("rotary_emb.inv_freq")
         ]
         for names, problem in ((missing, "lack"), (surplus, "hold, without a place in the model,")):
@@ -115,11 +131,12 @@ class Skeleton:
                     f"{', '.join(names[:3])}{f' and {len(names) - 3} more' if len(names) > 3 else ''}."
                 )
         for name, parameter in parameters.items():
-            expected, stored = tuple(parameter.shape), self._stored[name]
+            stored_name = self._stored_names[name]
+            expected, stored = tuple(parameter.shape), self.checkpoint.tensors[stored_name]
             if self._table_number(parameter) is not None:
                 expected = (self._stored_vocab, *expected[1:])
             if stored.shape != expected:
                 raise UserError(
-                    f"The weights in {folder} do not fit its config.json: {stored.name} has shape "
+                    f"The weights in {folder} do not fit its config.json: {stored_name} has shape "
                     f"{list(stored.shape)}, not {list(expected)}."
                 )

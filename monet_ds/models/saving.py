@@ -1,109 +1,117 @@
 """Writing trained weights: a PEFT adapter under LoRA, and otherwise a Transformers folder.
 
-Every rank takes part, since each tensor is gathered; rank 0 writes.
+Every rank takes part, since reading a parameter may gather it; rank 0 writes.
 """
 
 import copy
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from monet_ds import distributed
-from monet_ds.files import write_json
-from monet_ds.models.checkpoint import INDEX_FILE, WEIGHTS_FILE
+from monet_ds.files import writing
 from monet_ds.models.lora import ADAPTER
-from monet_ds.models.trainable import TrainableModel
-
-# Rank 0 holds one file's tensors at a time.
-FILE_BYTES = 2 * 2**30
-FORMAT_VERSION = 1
-
-
-def save_model(model: TrainableModel, preprocessor: Any, folder: Path) -> None:
-    """`preprocessor` is the tokenizer or processor, which knows the new tokens."""
-    if model.plan.config.lora:
-        _save_adapter(model, folder)
-    else:
-        _save_whole(model.pretrained, folder)
-        generation_config = model.plan.skeleton.checkpoint.folder / "generation_config.json"
-        if distributed.rank() == 0 and generation_config.is_file():
-            shutil.copyfile(generation_config, folder / generation_config.name)
-    if distributed.rank() == 0:
-        preprocessor.save_pretrained(folder)
+from monet_ds.models.new_tokens import TokenRows
+from monet_ds.models.trainable import PEFT_PREFIX, TOKEN_ROWS, TrainableModel
+from monet_ds.models.weights import ADAPTER_FILE, write_weights
+from monet_ds.progress import say
 
 
-def _save_adapter(model: TrainableModel, folder: Path) -> None:
-    pretrained = model.pretrained
-    parameters = {
-        name.replace(f".{ADAPTER}.", "."): parameter
-        for name, parameter in pretrained.named_parameters()
-        if parameter.requires_grad
-    }
-    config = copy.deepcopy(model.lora_config)
-    config.base_model_name_or_path = model.plan.skeleton.checkpoint.source
-    config.inference_mode = True
+@dataclass(frozen=True)
+class Saver:
+    model: TrainableModel
+    read: Callable[[Tensor], Tensor]
+    """From a parameter to its whole value."""
+    dtype: torch.dtype
+    """Of what training has changed. Other tensors stay as `read` gives them."""
 
-    names = {layer: name for name, layer in pretrained.named_modules()}
-    for layer, rows in model.token_rows().items():
-        if isinstance(layer, LoraLayer):
-            # PEFT cannot put trainable tokens on an adapted layer, so that one is stored whole.
-            with distributed.gathered(layer.weight) as table, distributed.gathered(rows.rows) as trained:
-                parameters[f"{names[layer]}.base_layer.weight"] = table.index_copy(0, rows.ids, trained)
+    def save(self, preprocessor: Any, folder: Path, merge: bool = False) -> None:
+        """`preprocessor` is the tokenizer or processor, which knows the new tokens."""
+        is_adapter = bool(self.model.plan.config.lora) and not merge
+        if is_adapter and self.model.base_is_replaced:
+            say("The adapter is merged into its base, since pretrained.path has changed that.")
+            is_adapter = False
+        if is_adapter:
+            write_weights(self._adapter(), folder, ADAPTER_FILE)
         else:
-            # PEFT's "trainable tokens". Despite the name, the tensor holds the rows themselves.
-            known = config.trainable_token_indices or {}
-            config.trainable_token_indices = known | {names[layer]: rows.ids.tolist()}
-            parameters[f"{names[layer]}.token_adapter.trainable_tokens_delta"] = rows.rows
+            write_weights(self._whole(), folder)
 
-    prefixed = {f"base_model.model.{name}": parameter for name, parameter in parameters.items()}
-    _write_file(prefixed, folder / "adapter_model.safetensors")
-    if distributed.rank() == 0:
-        config.save_pretrained(folder)
+        def describe() -> None:
+            generation_config = self.model.plan.skeleton.checkpoint.folder / "generation_config.json"
+            with writing(f"to {folder}"):
+                (self._adapter_config() if is_adapter else self._model_config()).save_pretrained(folder)
+                if not is_adapter and generation_config.is_file():
+                    shutil.copyfile(generation_config, folder / generation_config.name)
+                preprocessor.save_pretrained(folder)
 
+        distributed.on_first_rank(describe)
 
-def _save_whole(pretrained: Any, folder: Path) -> None:
-    parameters = dict(pretrained.named_parameters())
-    files = list(_split_into_files(parameters))
-    weight_map: dict[str, str] = {}
-    for number, content in enumerate(files, 1):
-        name = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        _write_file(content, folder / name)
-        weight_map |= dict.fromkeys(content, name)
-    if distributed.rank() != 0:
-        return
-    if len(files) > 1:
-        total = sum(map(_size_in_bytes, parameters.values()))
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
-    pretrained.config.architectures = [type(pretrained).__name__]
-    pretrained.config.save_pretrained(folder)
+    @cached_property
+    def _tables(self) -> dict[str, tuple[Any, TokenRows]]:
+        return self.model.token_tables()
 
+    def _adapter(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.model.pretrained.named_parameters():
+            if parameter.requires_grad:
+                yield PEFT_PREFIX + name.replace(f".{ADAPTER}.", "."), self.read(parameter).to(self.dtype)
+        for name, (layer, rows) in self._tables.items():
+            if isinstance(layer, LoraLayer):
+                # PEFT cannot put trainable tokens on an adapted layer, so that one is stored whole.
+                yield f"{PEFT_PREFIX}{name}.base_layer.weight", self._with_rows(layer.weight).to(self.dtype)
+            else:
+                yield f"{PEFT_PREFIX}{name}.{TOKEN_ROWS}", self.read(rows.rows).to(self.dtype)
 
-def _split_into_files(parameters: Mapping[str, nn.Parameter]) -> Iterator[dict[str, nn.Parameter]]:
-    content: dict[str, nn.Parameter] = {}
-    size = 0
-    for name, parameter in parameters.items():
-        if content and size + _size_in_bytes(parameter) > FILE_BYTES:
-            yield content
-            content, size = {}, 0
-        content[name] = parameter
-        size += _size_in_bytes(parameter)
-    yield content
+    def _adapter_config(self) -> Any:
+        config = copy.deepcopy(self.model.lora_config)
+        config.base_model_name_or_path = self.model.plan.skeleton.checkpoint.source
+        config.inference_mode = True
+        config.trainable_token_indices = {
+            name: rows.ids.tolist()
+            for name, (layer, rows) in self._tables.items()
+            if not isinstance(layer, LoraLayer)
+        } or None
+        return config
 
+    def _whole(self) -> Iterator[tuple[str, Tensor]]:
+        pretrained = self.model.pretrained
+        adapted = {
+            f"{name}.base_layer.weight": layer
+            for name, layer in pretrained.named_modules()
+            if isinstance(layer, LoraLayer)
+        }
+        # An adapted head that is tied to the embedding has no name among the parameters.
+        parameters = dict(pretrained.named_parameters()) | {
+            name: layer.weight for name, layer in adapted.items()
+        }
+        tables = {layer.weight for layer, _ in self._tables.values()}
+        for name, parameter in parameters.items():
+            if f".{ADAPTER}." in name:
+                continue
+            value = self._with_rows(parameter)
+            if layer := adapted.get(name):
+                down, up = (self.read(part[ADAPTER].weight).float() for part in (layer.lora_A, layer.lora_B))
+                value = torch.addmm(value.float(), up, down, alpha=layer.scaling[ADAPTER])
+            is_changed = parameter.requires_grad or name in adapted or parameter in tables
+            yield name.replace(".base_layer.", "."), value.to(self.dtype) if is_changed else value
 
-def _size_in_bytes(parameter: nn.Parameter) -> int:
-    return distributed.full_shape(parameter).numel() * parameter.itemsize
+    def _model_config(self) -> Any:
+        pretrained = self.model.pretrained
+        config = copy.deepcopy(pretrained.config)
+        config.architectures = [type(pretrained).__name__]
+        if isinstance(pretrained.get_output_embeddings(), LoraLayer):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return config
 
-
-def _write_file(parameters: Mapping[str, Tensor], path: Path) -> None:
-    tensors: dict[str, Tensor] = {}
-    for name, parameter in parameters.items():
-        with distributed.gathered(parameter) as whole:
-            if distributed.rank() == 0:
-                tensors[name] = whole.to("cpu", copy=True)
-    if distributed.rank() == 0:
-        save_file(tensors, path, metadata={"format": "pt", "monet_ds_version": str(FORMAT_VERSION)})
+    def _with_rows(self, parameter: Tensor) -> Tensor:
+        value = self.read(parameter)
+        for layer, rows in self._tables.values():
+            if layer.weight is parameter:
+                value = value.float().index_copy(0, rows.ids, self.read(rows.rows).float())
+        return value

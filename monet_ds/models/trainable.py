@@ -1,7 +1,7 @@
 """A pretrained model made ready to train: frozen parts, adapters, new tokens and the fused head."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +14,10 @@ from monet_ds.models.head import FusedHead
 from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import attach_adapters, resolve_targets
 from monet_ds.models.new_tokens import TokenRows
+
+PEFT_PREFIX = "base_model.model."
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
+"""PEFT's "trainable tokens". Despite the name, the tensor holds the rows themselves."""
 
 
 class TrainingPlan:
@@ -49,6 +53,8 @@ class TrainableModel(nn.Module):
     def __init__(self, plan: TrainingPlan, placement: Placement) -> None:
         super().__init__()
         self.plan = plan
+        self.base_is_replaced = False
+        """Whether frozen weights have come from elsewhere than `model.path`, which no adapter can record."""
         config = plan.config
         self.pretrained: Any = plan.skeleton.load(placement)
         if plan.frozen is not None:
@@ -62,7 +68,8 @@ class TrainableModel(nn.Module):
         self.output_rows: TokenRows | None = None
         if config.lora:
             if plan.skeleton.new_tokens:
-                self._add_token_rows(torch.tensor(plan.skeleton.new_tokens.ids, device=placement.device))
+                device = "cpu" if placement.device.type == "meta" else placement.device
+                self._add_token_rows(torch.tensor(plan.skeleton.new_tokens.ids, device=device))
             self.lora_config = attach_adapters(self.pretrained, config.lora, plan.lora_layers)
         self.head = FusedHead(self.pretrained.get_output_embeddings(), self.output_rows, config.kernels)
 
@@ -70,18 +77,36 @@ class TrainableModel(nn.Module):
         embeddings = self.pretrained.get_input_embeddings()(input_ids)
         return embeddings if self.input_rows is None else self.input_rows(input_ids, embeddings)
 
-    def token_rows(self) -> dict[nn.Module, TokenRows]:
-        """The trained rows of the embedding, and of the head unless it is tied to the embedding."""
+    def token_tables(self) -> dict[str, tuple[Any, TokenRows]]:
+        """By name, the embedding with its trained rows, and the head unless it is tied to the embedding."""
         rows = {}
         if self.input_rows is not None:
             rows[self.pretrained.get_input_embeddings()] = self.input_rows
         if self.output_rows is not None and self.output_rows is not self.input_rows:
             rows[self.pretrained.get_output_embeddings()] = self.output_rows
-        return rows
+        return {
+            name: (layer, rows[layer]) for name, layer in self.pretrained.named_modules() if layer in rows
+        }
+
+    def decoder_flops(self, lengths: Sequence[int]) -> float:
+        """Of one forward and backward pass through the decoder's layers, over rows of these lengths."""
+        config = self.pretrained.config.get_text_config()
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        attention = 12 * config.num_hidden_layers * config.num_attention_heads * head_size
+        return self._flops_a_token * sum(lengths) + attention * sum(length**2 for length in lengths)
+
+    @cached_property
+    def _flops_a_token(self) -> int:
+        """A frozen matrix needs no gradient of its own, which saves one product of three."""
+        shapes = [
+            (distributed.full_shape(parameter), parameter.requires_grad)
+            for parameter in self.pretrained.get_decoder().layers.parameters()
+        ]
+        return sum((6 if trains else 4) * shape.numel() for shape, trains in shapes if len(shape) > 1)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         vision = set(self.plan.vision.parameters()) if self.plan.vision is not None else set()
-        token_rows = {rows.rows for rows in self.token_rows().values()}
+        token_rows = {rows.rows for _, rows in self.token_tables().values()}
         groups: dict[str, list[nn.Parameter]] = {name: [] for name in self.plan.group_names}
         for parameter in self.parameters():
             if parameter.requires_grad:
@@ -99,28 +124,3 @@ class TrainableModel(nn.Module):
         embedding, head = self.pretrained.get_input_embeddings(), self.pretrained.get_output_embeddings()
         self.input_rows = rows_of(embedding)
         self.output_rows = self.input_rows if head.weight is embedding.weight else rows_of(head)
-
-
-@contextmanager
-def inference(module: nn.Module) -> Iterator[None]:
-    """No gradient and no dropout."""
-    was_training = module.training
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        module.train(was_training)
-
-
-@contextmanager
-def weights_constant(module: nn.Module) -> Iterator[None]:
-    """For a pass that differentiates its inputs only, and should pay for no weight gradient."""
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)

@@ -1,1 +1,19 @@
-"""The methods of training. Each says what a row becomes and what its loss is."""
+"""The recipes, and the names with which users write their own. docs/recipes.md describes those."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from monet_ds.config.fields import Section
+from monet_ds.config.schema import RunConfig
+
+if TYPE_CHECKING:
+    from monet_ds.engine.recipe import Backprop, Loss, Measure, Placement, Reader, Recipe
+
+__all__ = ["Backprop", "Loss", "Measure", "Placement", "Reader", "Recipe", "RunConfig", "Section"]
+
+
+def __getattr__(name: str) -> Any:
+    """The others need torch, which the command line does not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("monet_ds.engine.recipe"), name)

@@ -1,9 +1,16 @@
-"""The recipes by name. Their configs import at once, and the recipes, which need torch, on demand."""
+"""Finding a recipe by name. The shipped ones' configs import at once, and what needs torch on demand."""
 
+import inspect
 import pkgutil
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from monet_ds.config.schema import RunConfig
+from monet_ds.environment import prepare_process
+from monet_ds.errors import UserError, suggestion
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.llada.config import LladaRun
 
@@ -11,24 +18,68 @@ if TYPE_CHECKING:
     from monet_ds.data.reader import RowReader
     from monet_ds.engine.recipe import Recipe
 
-SCHEMAS: dict[str, type[RunConfig]] = {"latent": LatentRun, "llada": LladaRun}
+ENTRY_POINTS = "monet_ds.recipes"
+
+_SCHEMAS: dict[str, type[RunConfig]] = {"latent": LatentRun, "llada": LladaRun}
 _CLASSES = {
     "latent": "monet_ds.recipes.latent.recipe:LatentRecipe",
     "llada": "monet_ds.recipes.llada.recipe:LladaRecipe",
 }
-_READERS = {
-    "latent": "monet_ds.recipes.latent.reader:LatentReader",
-    "llada": "monet_ds.recipes.llada.reader:LladaReader",
-}
+
+
+def find_schema(settings: Mapping[str, Any]) -> type[RunConfig]:
+    name = settings.get("recipe")
+    if not isinstance(name, str):
+        problem = "'recipe' is missing" if name is None else f"unknown recipe {name!r}"
+        raise UserError(f"{problem}. {suggestion(str(name), _CLASSES)}")
+    if name in _SCHEMAS:
+        return _SCHEMAS[name]
+    target = _target(name)
+    prepare_process(str(settings.get("kernels")))  # the user's module may import Triton or DeepSpeed
+    return _import(target).config_class
 
 
 def build_reader(config: RunConfig) -> "RowReader":
-    """The recipe's `reader` alone, for which no weight is fetched or opened."""
-    from monet_ds.models.checkpoint import Checkpoint
-
-    checkpoint = Checkpoint(config.model.path, fetch_weights=False)
-    return pkgutil.resolve_name(_READERS[config.recipe])(config, checkpoint)
+    return _import(_target(config.recipe)).build_reader(config)
 
 
 def build_recipe(config: RunConfig) -> "Recipe":
-    return pkgutil.resolve_name(_CLASSES[config.recipe])(config)
+    recipe = _import(_target(config.recipe))(config)
+    for needed in ("config", "reader", "term_weights"):
+        if not getattr(recipe, needed, None):
+            remedy = "Call super().__init__(config)" if needed == "config" else "Set it"
+            raise UserError(f"Recipe {config.recipe} has no `{needed}`. {remedy} in its constructor.")
+    return recipe
+
+
+def _target(name: str) -> str:
+    if name in _CLASSES or ":" in name:
+        return _CLASSES.get(name, name)
+    installed = {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=ENTRY_POINTS)}
+    if name not in installed:
+        raise UserError(
+            f"unknown recipe {name!r}. {suggestion(name, {*_CLASSES, *installed})} "
+            "Name your own as package.module:Class."
+        )
+    return installed[name]
+
+
+def _import(target: str) -> type["Recipe"]:
+    from monet_ds.engine.recipe import Recipe
+
+    # `deepspeed --module` finds modules in the working directory, so `monet-ds` should too.
+    if target not in _CLASSES.values() and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"cannot import recipe '{target}': {error}. Install its package, or add its folder to PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Recipe)):
+        raise UserError(f"'{target}' is not a subclass of monet_ds.recipes.Recipe.")
+    if inspect.isabstract(found):
+        raise UserError(f"'{target}' must define {' and '.join(sorted(found.__abstractmethods__))}.")
+    if not (isinstance(found.config_class, type) and issubclass(found.config_class, RunConfig)):
+        raise UserError(f"the config_class of '{target}' is not a subclass of monet_ds.recipes.RunConfig.")
+    return found

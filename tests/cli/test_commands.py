@@ -74,7 +74,7 @@ def test_data_check_prints_only_json_and_then_its_error(demo, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("steps", "message"), [(5, "look at its rows"), (1, "held-out loss at step 1 is nan")]
+    ("steps", "message"), [(5, "look at its rows"), (1, "Step 1: The held-out loss is not finite")]
 )
 def test_a_diverging_run_stops_and_saves_nothing(demo, tmp_path, steps, message):
     config = demo[0] / "tiny-llada" / "config.yaml"

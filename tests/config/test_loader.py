@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from monet_ds.config.loader import dump_config, load_config
 from monet_ds.errors import UserError
 from monet_ds.presets import catalogue
-from monet_ds.recipes.registry import SCHEMAS
+from monet_ds.recipes.registry import find_schema
 
 MINIMAL = "recipe: llada\noutput_dir: run\nmodel:\n  path: model\ndata:\n  train: rows.jsonl\n"
 
@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 def load(folder, text, *overrides):
     (folder / "run.yaml").write_bytes(text.encode())
-    return load_config(folder / "run.yaml", overrides, SCHEMAS)
+    return load_config(folder / "run.yaml", overrides, find_schema)
 
 
 def test_paths_start_at_the_file_and_overrides_at_the_working_directory(folder, tmp_path, monkeypatch):
@@ -154,7 +154,7 @@ def test_incomplete_files(folder, text, message):
 
 @pytest.mark.parametrize("name", catalogue.PRESETS)
 def test_presets_are_valid(name):
-    config = load_config(Path(catalogue.__file__).with_name(f"{name}.yaml"), [], SCHEMAS)
+    config = load_config(Path(catalogue.__file__).with_name(f"{name}.yaml"), [], find_schema)
     assert config.deepspeed == "zero3"
 
 

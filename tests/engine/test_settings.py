@@ -61,7 +61,21 @@ def test_a_users_json_is_completed_from_the_run_config(tmp_path):
         ("deepspeed=absent.json", "Cannot read .*absent.json"),
         ("deepspeed_overrides.gradient_clipping=5", "gradient_clipping to 5, but 1.0 follows from optimizer"),
         ("deepspeed_overrides.fp16.enabled=true", "fp16.enabled to True"),
-        ("deepspeed_overrides.scheduler.type=WarmupLR", "use the run config's 'schedule'"),
+        (
+            "deepspeed_overrides.scheduler.type=WarmupLR",
+            "WarmupLR, but WarmupDecayLR follows from schedule.decay",
+        ),
+        (
+            "deepspeed_overrides.scheduler.params.warmup_num_steps=9",
+            "but 0 follows from schedule.warmup_steps",
+        ),
+        (
+            "deepspeed_overrides.optimizer.params.lr=0.5",
+            "params.lr to 0.5, but 1e-05 follows from optimizer.lr",
+        ),
+        ("deepspeed_overrides.optimizer.params.adam_w_mode=false", "adam_w_mode to False"),
+        ("deepspeed_overrides.optimizer.type=Lamb", "optimizer.type to Lamb, but runs use AdamW"),
+        ("deepspeed_overrides.bf16.check_grad_overflow=false", "check_grad_overflow to False"),
         ("deepspeed_overrides.zero_optimization.stage=1", "must be 2 or 3"),
         ("deepspeed_overrides.zero_optimization.offload_param.device=nvme", "NVMe"),
     ],

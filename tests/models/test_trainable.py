@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from monet_ds.data.tensors import Targets
 from monet_ds.errors import UserError
-from monet_ds.models import saving
+from monet_ds.models import weights
 from monet_ds.models.llada import load_llada
 from monet_ds.models.loading import Placement
 from monet_ds.models.new_tokens import NewTokens
@@ -65,7 +65,7 @@ def test_an_adapter_with_a_new_token_loads_back(tmp_path, spare_rows, tied, targ
 
 
 def test_a_whole_model_is_saved_in_bounded_files_and_trains_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "FILE_BYTES", 50_000)
+    monkeypatch.setattr(weights, "FILE_BYTES", 50_000)
     base, saved = write_causal_lm(tmp_path / "base", "llama", tied=True), tmp_path / "saved"
     recipe, model = build(tmp_path, "llada", base, "llada.mask_token=<|mask|>")
     saved.mkdir()

@@ -9,7 +9,7 @@ import yaml
 
 from monet_ds.config.loader import load_config
 from monet_ds.presets.tiny_models import write_qwen3_vl
-from monet_ds.recipes.registry import SCHEMAS
+from monet_ds.recipes.registry import find_schema
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 TEXTS = [
@@ -52,7 +52,7 @@ def make_config(folder, recipe, model, *overrides):
         "model": {"path": model},
         "data": {"train": "rows.jsonl"},
     }
-    return load_config(write_config(folder / "config.yaml", settings), overrides, SCHEMAS)
+    return load_config(write_config(folder / "config.yaml", settings), overrides, find_schema)
 
 
 def edit_json(path, **changes):

@@ -11,9 +11,9 @@ prepare_process("auto")
 from monet_ds import distributed  # noqa: E402
 from monet_ds.config.loader import load_config  # noqa: E402
 from monet_ds.data.rows import BrokenRow, Measure  # noqa: E402
-from monet_ds.engine.feed import open_feeds  # noqa: E402
+from monet_ds.engine.feeds import open_feeds  # noqa: E402
 from monet_ds.errors import UserError  # noqa: E402
-from monet_ds.recipes.registry import SCHEMAS  # noqa: E402
+from monet_ds.recipes.registry import find_schema  # noqa: E402
 
 
 class Reader:
@@ -33,7 +33,7 @@ def run(name, overrides):
     steps = []
     try:
         own = [override.replace("RANK", str(distributed.rank())) for override in overrides]
-        config = load_config(config_path, own, SCHEMAS)
+        config = load_config(config_path, own, find_schema)
         feed, _ = open_feeds(config, Reader())
         if name == "changed_midway" and distributed.rank() == 1:
             Path(config.data.train["train"].path[0]).write_text("")

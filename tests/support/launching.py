@@ -3,12 +3,12 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-import psutil
 import torch
 
 from monet_ds.environment import free_port
@@ -18,35 +18,44 @@ BIN = Path(sys.executable).parent
 CAN_OFFLOAD = shutil.which("c++") is not None  # DeepSpeed compiles its CPU optimiser
 
 
-def run(command, timeout=600, **environment):
-    """Ranks that hang are ended, and fail the test with what they printed."""
+def start(command, **environment):
+    """In a process group of its own, as a shell would."""
     env = {name: value for name, value in (os.environ | environment).items() if value is not None}
-    process = subprocess.Popen(
+    return subprocess.Popen(
         list(map(str, command)),
         cwd=ROOT,
         env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        process_group=0,
     )
+
+
+def run(command, timeout=600, **environment):
+    """Ranks that hang are ended, and fail the test with what they printed."""
+    process = start(command, **environment)
     try:
         output, _ = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
-        for child in [*psutil.Process(process.pid).children(recursive=True), process]:
-            child.kill()
+        os.killpg(process.pid, signal.SIGKILL)
         raise AssertionError(f"No end after {timeout} s:\n{process.communicate()[0]}") from None
+    except BaseException:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
     return subprocess.CompletedProcess(command, process.returncode, output)
 
 
-def launch(ranks, *program, **environment):
-    if torch.cuda.device_count() < ranks:
-        environment = {
-            "CUDA_VISIBLE_DEVICES": "",
-            "DS_ACCELERATOR": "cpu",
-            "TRITON_INTERPRET": "1",
-        } | environment
+def launch_command(ranks, *program):
+    """And the environment that it needs."""
+    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "TRITON_INTERPRET": "1"}
     options = ["--num_gpus", ranks, "--master_addr", "127.0.0.1", "--master_port", free_port(), "--quiet"]
-    return run([BIN / "deepspeed", *options, *program], **environment)
+    return [BIN / "deepspeed", *options, *program], on_cpu if torch.cuda.device_count() < ranks else {}
+
+
+def launch(ranks, *program):
+    command, environment = launch_command(ranks, *program)
+    return run(command, **environment)
 
 
 def train_scenarios(config, models, layouts, pairs):

@@ -14,7 +14,7 @@ from monet_ds.config.data import StreamSection
 from monet_ds.config.loader import load_config
 from monet_ds.data import DataStream
 from monet_ds.data.order.dealing import deal
-from monet_ds.recipes.registry import SCHEMAS, build_reader
+from monet_ds.recipes.registry import build_reader, find_schema
 from tests.support.launching import read_metrics
 from tests.support.numerics import assert_near
 
@@ -104,7 +104,7 @@ def dealt_to_two_ranks(config, micro_batch_size):
 
 
 def run_config(run_folder):
-    return load_config(run_folder / "config.yaml", [], SCHEMAS)
+    return load_config(run_folder / "config.yaml", [], find_schema)
 
 
 def load_saved(folder, load_whole, config):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from monet_ds.config.loader import load_config
 from monet_ds.environment import prepare_process
-from monet_ds.recipes.registry import SCHEMAS, build_recipe
+from monet_ds.recipes.registry import build_recipe, find_schema
 
 prepare_process("auto")
 
@@ -43,7 +43,7 @@ def train(config):
     recipe = build_recipe(config)
     loading[:] = [recipe.plan.skeleton.model]
     trainer = build_trainer(config, recipe)
-    model = trainer.engine.module.model
+    model = trainer.learner.engine.module.model
     (config.output_dir / "initial").mkdir(exist_ok=True)
     recipe.save(model, config.output_dir / "initial")
 
@@ -60,7 +60,7 @@ def train(config):
     notes.update(elements=sum(sizes), largest_tensor=max(sizes))
     if distributed.rank() == 0:
         (config.output_dir / "notes.json").write_text(json.dumps(notes))
-    trainer.engine.destroy()
+    trainer.learner.engine.destroy()
 
 
 loading = []
@@ -70,5 +70,5 @@ observe(triton_pool, "pool", lambda: notes.update(triton_pool=1))
 
 distributed.start()
 for overrides in json.loads(sys.argv[-1]):
-    train(load_config(Path(sys.argv[-2]), overrides, SCHEMAS))
+    train(load_config(Path(sys.argv[-2]), overrides, find_schema))
 distributed.stop()

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monet_ds.config.data import SourceSection, StreamSection
+from monet_ds.config.data import SourceSection, Split, StreamSection
 from monet_ds.data.sources.lists import read_lists
 from monet_ds.data.sources.locate import locate
 from monet_ds.errors import UserError, suggestion
 
 _TRAINING_SPLITS = ("train",)
-_HELD_OUT_SPLITS = ("validation", "test")
+_HELD_OUT_SPLITS = {"eval": ("validation", "test"), "test": ("test",)}
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def training_sources(settings: StreamSection) -> tuple[list[Source], list[str]]:
 
 
 def held_out_sources(
-    sections: Mapping[str, SourceSection], training: Sequence[Source]
+    sections: Mapping[str, SourceSection], split: Split, training: Sequence[Source]
 ) -> tuple[list[Source], list[str]]:
-    sources = _located(sections, _HELD_OUT_SPLITS)
+    sources = _located(sections, _HELD_OUT_SPLITS[split])
     return sources, _note_on_repeats(sources, training, "is not held out: it is trained on, or named twice")
 
 

@@ -4,7 +4,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from monet_ds.config.data import DataSection
 from monet_ds.config.fields import LocalPath, ModelPath, Section
-from monet_ds.config.schema import RunConfig
+from monet_ds.config.schema import ModelSection, RunConfig
 
 
 class ImageDataSection(DataSection):
@@ -26,5 +26,6 @@ class LatentSection(Section):
 
 
 class LatentRun(RunConfig):
+    model: ModelSection
     data: ImageDataSection
     latent: LatentSection = Field(default_factory=LatentSection)

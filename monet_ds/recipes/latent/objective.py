@@ -25,8 +25,9 @@ from torch import Tensor, nn
 
 from monet_ds import distributed
 from monet_ds.engine.recipe import Backprop, Loss
+from monet_ds.models.modes import weights_constant
 from monet_ds.models.qwen_vl import DecoderInput, decode, encode_images, merge_images
-from monet_ds.models.trainable import TrainableModel, weights_constant
+from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch, Slots
 from monet_ds.recipes.latent.rollout import roll_out
 from monet_ds.recipes.latent.teacher import Teacher

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from monet_ds.models.modes import inference
 from monet_ds.models.qwen_vl import DecoderInput, decode
-from monet_ds.models.trainable import inference
 from monet_ds.recipes.latent.masks import Roles
 
 

@@ -10,6 +10,7 @@ from monet_ds.errors import UserError
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import adapters_off
+from monet_ds.models.modes import inference
 from monet_ds.models.new_tokens import NewTokens
 from monet_ds.models.qwen_vl import (
     ImageFeatures,
@@ -19,7 +20,6 @@ from monet_ds.models.qwen_vl import (
     merge_images,
     qwen_vl_skeleton,
 )
-from monet_ds.models.trainable import inference
 from monet_ds.recipes.latent.batch import LatentBatch
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
@@ -32,6 +32,7 @@ class TeacherPlan:
     def __init__(self, config: LatentRun, student: Skeleton, student_tokenizer: Any) -> None:
         self.config = config
         checkpoint = Checkpoint(config.latent.teacher) if config.latent.teacher else student.checkpoint
+        self.checkpoint = checkpoint
         is_students_start = checkpoint.folder.samefile(student.checkpoint.folder)
         self.shares_vision = is_students_start and not config.latent.train_vision
         self.skeleton: Skeleton | None = None

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from monet_ds.config.data import DataSection
 from monet_ds.config.fields import Section
-from monet_ds.config.schema import RunConfig
+from monet_ds.config.schema import ModelSection, RunConfig
 
 
 class TextDataSection(DataSection):
@@ -24,6 +24,7 @@ class LladaSection(Section):
 
 
 class LladaRun(RunConfig):
+    model: ModelSection
     data: TextDataSection
     llada: LladaSection = Field(default_factory=LladaSection)
 

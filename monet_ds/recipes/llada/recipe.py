@@ -1,24 +1,20 @@
 """The LLaDA recipe."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-
-from torch import nn
-
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.errors import UserError
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.llada import bidirectional_skeleton
 from monet_ds.models.loading import Placement
-from monet_ds.models.saving import save_model
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.recipes.llada.config import LladaRun
 from monet_ds.recipes.llada.noising import TERM, DiffusionBatch
 from monet_ds.recipes.llada.reader import LladaReader
+from monet_ds.recipes.pretrained import PretrainedRecipe
 
 
-class LladaRecipe:
+class LladaRecipe(PretrainedRecipe):
     def __init__(self, config: LladaRun) -> None:
+        super().__init__(config)
         checkpoint = Checkpoint(config.model.path)
         self.reader = reader = LladaReader(config, checkpoint)
         skeleton = bidirectional_skeleton(checkpoint, reader.new_tokens)
@@ -33,12 +29,17 @@ class LladaRecipe:
         self.plan = TrainingPlan(skeleton, config)
         self.term_weights = {TERM: 1.0}
         self.group_names = self.plan.group_names
+        self.bases, self.preprocessor = {"model.path": checkpoint}, reader.tokenizer
+
+    @classmethod
+    def build_reader(cls, config: LladaRun) -> LladaReader:
+        return LladaReader(config, Checkpoint(config.model.path, fetch_weights=False))
 
     def build_model(self, placement: Placement) -> TrainableModel:
         return TrainableModel(self.plan, placement)
 
-    def parameter_groups(self, model: TrainableModel) -> Mapping[str, Sequence[nn.Parameter]]:
-        return model.parameter_groups()
+    def trainable(self, model: TrainableModel) -> TrainableModel:
+        return model
 
     def loss(self, model: TrainableModel, batch: DiffusionBatch, backprop: Backprop | None) -> Loss:
         output = model.pretrained.model(
@@ -46,6 +47,3 @@ class LladaRecipe:
         )
         total = model.head(output.last_hidden_state, targets=batch.targets)
         return Loss({TERM: total}, total * backprop.scales[TERM] if backprop else None)
-
-    def save(self, model: TrainableModel, folder: Path) -> None:
-        save_model(model, self.reader.tokenizer, folder)

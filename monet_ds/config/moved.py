@@ -1,0 +1,38 @@
+"""A run folder's own config, after the folder has been moved or copied."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from monet_ds.config.schema import DEBUG_FOLDER
+
+CONFIG_FILE, RUN_FILE = "config.yaml", "run.json"
+
+
+def follow_run_folder(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """`output_dir` becomes where it lies now. A path that is gone is sought where it would have moved."""
+    old, new = settings.get("output_dir"), Path(os.path.normpath(path.absolute().parent))
+    if path.name != CONFIG_FILE or not (new / RUN_FILE).is_file() or not isinstance(old, str):
+        return settings
+    if settings.get("debug") and new.name == DEBUG_FOLDER:
+        new = new.parent
+    if not Path(old).is_absolute() or Path(old) == new:
+        return settings
+
+    def follow(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: follow(part) for key, part in value.items()}
+        if isinstance(value, list):
+            return list(map(follow, value))
+        if isinstance(value, str) and value.startswith("/") and not _exists(value):
+            moved = os.path.normpath(new / os.path.relpath(value, old))
+            return moved if _exists(moved) else value
+        return value
+
+    return follow(settings) | {"output_dir": str(new)}
+
+
+def _exists(path: str) -> bool:
+    """Of a glob, whether the folder before its first wildcard does."""
+    fixed, wildcard, _ = path.partition("*")
+    return os.path.exists(fixed.rpartition("/")[0] if wildcard else path)  # noqa: PTH110 (never raises)

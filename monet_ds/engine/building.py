@@ -1,0 +1,124 @@
+"""From a recipe to a model under DeepSpeed, for training or for scoring alone."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+
+from monet_ds import distributed
+from monet_ds.config.schema import Precision, RunConfig
+from monet_ds.data.tensors import to_device
+from monet_ds.engine.deepspeed_checks import check_with_deepspeed
+from monet_ds.engine.deepspeed_config import build_deepspeed_config, offloads_optimizer, shards_weights
+from monet_ds.engine.optimizer import build_optimizer
+from monet_ds.engine.randomness import seed_all
+from monet_ds.engine.recipe import Backprop, Batch, Loss, Recipe
+from monet_ds.engine.targets import freeze_target
+from monet_ds.engine.weights import some
+from monet_ds.errors import UserError
+from monet_ds.models.loading import Placement
+from monet_ds.progress import say
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+class RecipeModule(nn.Module):
+    """The module that DeepSpeed wraps. One call is one micro-batch, which is what ZeRO-3 prefetches by."""
+
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        super().__init__()
+        self.recipe, self.model = recipe, model
+
+    def forward(self, *, batch: Batch, backprop: Backprop | None) -> Loss:
+        return self.recipe.loss(self.model, to_device(batch, distributed.device()), backprop)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """Only what trains. DeepSpeed's own filter lets through a frozen weight that has two names."""
+        return {name: each.detach() for name, each in self.named_parameters() if each.requires_grad}
+
+
+def choose_precision(config: RunConfig) -> Precision:
+    if config.train.precision != "auto":
+        return config.train.precision
+    has_bf16 = distributed.device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16" if has_bf16 else "fp32"
+
+
+def checked_settings(config: RunConfig) -> dict[str, Any]:
+    settings = build_deepspeed_config(config, distributed.world_size(), choose_precision(config) == "bf16")
+    check_with_deepspeed(settings, config.deepspeed)
+    return settings
+
+
+def describe_layout(config: RunConfig, settings: Mapping[str, Any]) -> str:
+    ranks = distributed.world_size()
+    return (
+        f"{config.recipe} on {ranks} {distributed.device().type} rank{'s' * (ranks > 1)}: "
+        f"ZeRO-{settings['zero_optimization']['stage']}, {choose_precision(config)}, kernels {config.kernels}"
+    )
+
+
+def build_model(config: RunConfig, recipe: Recipe, settings: dict[str, Any]) -> nn.Module:
+    precision = choose_precision(config)
+    if precision == "fp32":
+        torch.backends.cudnn.allow_tf32 = False  # or the patch embedding would not be fp32
+    seed_all(config.seed)
+    sharder = distributed.Sharder(settings) if shards_weights(settings) else None
+    model = recipe.build_model(Placement(DTYPES[precision], distributed.device(), sharder))
+    freeze_target(model)
+    if sharder is not None:
+        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", _reuse_distance(model))
+    return model
+
+
+def training_engine(config: RunConfig, recipe: Recipe, model: nn.Module, settings: dict[str, Any]) -> Any:
+    groups = recipe.parameter_groups(model)
+    _check_groups(model, groups, recipe.group_names)
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    counts = (f"{name} {_count(parameters):,}" for name, parameters in {**groups, "frozen": frozen}.items())
+    say(f"parameters: {', '.join(counts)}")
+    optimizer = build_optimizer(groups, config.optimizer, offloads_optimizer(settings))
+    return deepspeed.initialize(model=RecipeModule(recipe, model), optimizer=optimizer, config=settings)[0]
+
+
+def scoring_engine(recipe: Recipe, model: nn.Module, settings: dict[str, Any]) -> Any:
+    """Without an optimiser, ZeRO-2 has nothing to shard."""
+    zero = settings["zero_optimization"] if shards_weights(settings) else {"stage": 0}
+    zero = {key: value for key, value in zero.items() if key != "offload_optimizer"}
+    return deepspeed.initialize(
+        model=RecipeModule(recipe, model), config=settings | {"zero_optimization": zero}
+    )[0]
+
+
+def _check_groups(
+    model: nn.Module, groups: Mapping[str, Sequence[nn.Parameter]], names: Sequence[str]
+) -> None:
+    if set(groups) != set(names):
+        raise UserError(
+            f"The recipe's parameter_groups are {list(groups)}, but its group_names {list(names)}."
+        )
+    listed = Counter(parameter for parameters in groups.values() for parameter in parameters)
+    if wrong := [name for name, each in model.named_parameters() if listed[each] != each.requires_grad]:
+        raise UserError(
+            "The recipe's parameter_groups must hold each parameter that requires a gradient once, and no "
+            f"other. That fails for {some(wrong)}."
+        )
+    if not listed:
+        raise UserError("The recipe's model has no parameter that requires a gradient.")
+
+
+def _reuse_distance(model: nn.Module) -> int:
+    """Two layers: enough to keep a layer gathered from its recomputation until its backward.
+
+    DeepSpeed scans this far ahead, in Python, from every module call of each trace that it records.
+    With its default of 1e9 parameters, that takes longer than a small model's step.
+    """
+    layers = (layer for module in model.modules() if isinstance(module, nn.ModuleList) for layer in module)
+    return 2 * max((_count(layer.parameters()) for layer in layers), default=0)
+
+
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(distributed.full_shape(parameter).numel() for parameter in parameters)

@@ -1,0 +1,111 @@
+"""What has changed since a checkpoint was saved, and whether the run may go on from it."""
+
+from collections.abc import Mapping
+
+from monet_ds import distributed
+from monet_ds.config.changes import changed_settings
+from monet_ds.config.schema import Precision, RunConfig
+from monet_ds.data.reader import digest
+from monet_ds.engine.checkpoints.manifest import Identity, Origin, Progress, Saved
+from monet_ds.engine.feed import Feed
+from monet_ds.engine.recipe import Recipe
+from monet_ds.errors import UserError
+from monet_ds.progress import say
+
+# The stored tensors would not fit, or the position would mean something else.
+_NEVER_ALLOWED = ("recipe", "mode", "lora", "lora.rank", "lora.targets", "pretrained")
+_RESTART = (
+    "To start a new run from these weights, set pretrained.path to this folder and choose another output_dir."
+)
+
+
+def identify(
+    config: RunConfig, recipe: Recipe, precision: Precision, held_out: Mapping[str, Feed]
+) -> Identity:
+    settings = config.model_dump(mode="json")
+    settings["train"]["precision"] = precision
+    rows = {name: feed.content for name, feed in held_out.items()}
+    return Identity(settings=settings, origins=_origins(recipe), held_out=digest(rows))
+
+
+def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) -> Progress:
+    """Moves `feed` to the checkpoint's position, and returns the progress to go on from."""
+    manifest, then = saved.manifest, saved.manifest.identity
+    changes = _setting_changes(config, then, now) | _origin_changes(then.origins, now.origins)
+    if then.held_out != now.held_out:
+        changes["held_out"] = "the rows of data.eval differ, so the best score starts anew"
+    # The stream names its options too, which would repeat the settings.
+    lines = [line for line in feed.changes_since(manifest.data) if line.startswith("source ") or not changes]
+    feed.load_state_dict(manifest.data)
+
+    step, total = manifest.progress.step, feed.total_steps
+    has_momentum_schedule = manifest.ema_twins is not None and not (
+        config.ema and config.ema.start == config.ema.end
+    )
+    if total != manifest.total_steps and (config.schedule.decay != "constant" or has_momentum_schedule):
+        length = "train.max_steps" if config.train.max_steps else "train.epochs"
+        lines.append(
+            f"the run had {manifest.total_steps} steps and now has {total} ({length}), "
+            "which reshapes its schedule"
+        )
+
+    lines = [*changes.values(), *lines]
+    heading = f"The run in {config.run_dir} has changed since step {step}:"
+    if changes.keys() & _NEVER_ALLOWED:
+        raise UserError("\n  ".join([heading, *lines]) + f"\nIt cannot go on like that. {_RESTART}")
+    if total < step:
+        raise UserError(
+            f"The run in {config.run_dir} is at step {step}, but would now end at step {total}. {_RESTART}"
+        )
+    if lines and not config.checkpoint.allow_changes:
+        remedy = f"Undo that, or go on regardless with checkpoint.allow_changes=true. {_RESTART}"
+        raise UserError("\n  ".join([heading, *lines]) + f"\n{remedy}")
+    if lines:
+        say("\n  ".join([heading, *lines]))
+
+    state = manifest.progress.model_copy()
+    if changes.keys() & {"held_out", "eval.metric", "eval.better", "ema.evaluate"}:
+        state.best, state.evaluations_without_gain, state.evaluated_step = None, 0, None
+    return state
+
+
+def check_same_model(config: RunConfig, recipe: Recipe, saved: Saved) -> None:
+    """For scoring and export, where a change in how the run trained does not matter."""
+    then = saved.manifest.identity
+    now = Identity(settings=config.model_dump(mode="json"), origins=_origins(recipe), held_out="")
+    changes = {
+        key: line
+        for key, line in _setting_changes(config, then, now).items()
+        if key in ("recipe", "seed", "lora", "lora.rank", "lora.alpha", "lora.targets")
+    } | _origin_changes(then.origins, now.origins)
+    if changes and not config.checkpoint.allow_changes:
+        heading = f"{saved.folder} was trained as another model:"
+        remedy = "Undo that, or go on regardless with checkpoint.allow_changes=true."
+        raise UserError("\n  ".join([heading, *changes.values()]) + f"\n{remedy}")
+
+
+def _origins(recipe: Recipe) -> dict[str, Origin]:
+    return distributed.on_first_rank(
+        lambda: {
+            key: Origin(source=base.source, fingerprint=base.fingerprint())
+            for key, base in recipe.bases.items()
+        }
+    )
+
+
+def _setting_changes(config: RunConfig, then: Identity, now: Identity) -> dict[str, str]:
+    return changed_settings(
+        then.settings, now.settings, config, ignored=then.origins.keys() & now.origins.keys()
+    )
+
+
+def _origin_changes(then: Mapping[str, Origin], now: Mapping[str, Origin]) -> dict[str, str]:
+    changes = {}
+    for key in sorted(then.keys() & now.keys()):
+        old, new = then[key].fingerprint, now[key].fingerprint
+        if parts := [part for part in old | new if old.get(part) != new.get(part)]:
+            changes[key] = (
+                f"{key}: {now[key].source} is not the model that the run read from {then[key].source}; "
+                f"it differs in {', '.join(parts)}"
+            )
+    return changes

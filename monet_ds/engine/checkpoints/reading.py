@@ -1,0 +1,56 @@
+"""A checkpoint's weights as whole tensors, for one process and whatever layout saved them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from monet_ds.engine.checkpoints.deepspeed_io import master_weights
+from monet_ds.engine.checkpoints.manifest import PRETRAINED_FOLDER, Saved, rank_file
+from monet_ds.errors import UserError
+from monet_ds.models.weights import Weight, open_weights
+
+
+def checkpoint_weights(saved: Saved, ema: bool) -> dict[str, Weight]:
+    """All that differs from a newly built model. With `ema`, the average stands for the trained weights."""
+    twins = saved.manifest.ema_twins
+    if ema and twins is None:
+        raise UserError(f"{saved.folder} holds no EMA. A run keeps one if its config has `ema: {{}}`.")
+    average = averaged_weights(saved) if ema or twins else {}
+    return {
+        **pretrained_weights(saved),
+        **rank_weights(saved, 0, "buffer"),
+        **(average if ema else master_weights(saved)),
+        **{target: average[context] for target, context in (twins or {}).items()},
+    }
+
+
+def pretrained_weights(saved: Saved) -> dict[str, Weight]:
+    if not saved.manifest.has_pretrained:
+        return {}
+    folder, remedy = saved.folder.parent / PRETRAINED_FOLDER, "Restore it from a copy."
+    files = sorted(folder.glob("*.safetensors"))
+    index = folder / "model.safetensors.index.json"
+    if not files or (index.exists() and len(files) != int(files[0].stem.rpartition("-")[2])):
+        raise UserError(f"{folder}, which holds the run's frozen weights, is not whole. {remedy}")
+    return open_weights(files, remedy)
+
+
+def rank_weights(saved: Saved, rank: int, part: str) -> dict[str, Weight]:
+    stored = open_weights([saved.folder / rank_file(rank)], "Choose another checkpoint.")
+    return {
+        name.removeprefix(f"{part}/"): each for name, each in stored.items() if name.startswith(f"{part}/")
+    }
+
+
+def averaged_weights(saved: Saved) -> dict[str, Weight]:
+    by_rank = [rank_weights(saved, rank, "ema") for rank in range(saved.manifest.layout.ranks)]
+    return by_rank[0] | {
+        name: Weight(shape, partial(_join, [own[name] for own in by_rank], shape))
+        for name, shape in saved.manifest.parameters.items()
+    }
+
+
+def _join(shards: Sequence[Weight], shape: tuple[int, ...]) -> Tensor:
+    return torch.cat([shard.read() for shard in shards if shard.shape != (0,)]).view(shape)

@@ -1,0 +1,95 @@
+"""The moving average of the trained weights.
+
+Each rank averages its own master shards, so an update needs no communication. The average is fp32, since
+in bf16 a change of 0.4% of the difference would round to nothing.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from monet_ds import distributed
+from monet_ds.config.schema import EmaSection
+from monet_ds.engine.masters import Masters
+from monet_ds.engine.targets import target_twins
+from monet_ds.engine.weights import fetch
+from monet_ds.models.weights import Weight, named_buffers, named_tensors
+
+
+def momentum(settings: EmaSection, step: int, total_steps: int) -> float:
+    """For the update that follows `step`, counted from 1."""
+    return settings.start + (settings.end - settings.start) * (step - 1) / total_steps
+
+
+class Ema:
+    def __init__(self, settings: EmaSection, model: nn.Module, masters: Masters) -> None:
+        """It starts at the present weights."""
+        self.settings, self._model, self._masters = settings, model, masters
+        twins = target_twins(model)
+        self._target_names = set(twins)
+        self.values = {
+            name: live.to(torch.float32 if live.is_floating_point() else live.dtype, copy=True)
+            for name, live in self._live().items()
+        }
+        self.twins = {target: context for target, context in twins.items() if context in self.values}
+        self.update_target()
+
+    def update(self, step: int, total_steps: int) -> float:
+        kept = momentum(self.settings, step, total_steps)
+        for name, live in self._live().items():
+            if live.is_floating_point():
+                self.values[name].lerp_(live.float(), 1 - kept)
+            else:
+                self.values[name].copy_(live)
+        self.update_target()
+        return kept
+
+    def load(self, weights: Mapping[str, Weight]) -> None:
+        """From whole tensors, which rank 0 reads."""
+        for name, own in self.values.items():
+            if name in weights:
+                whole, shard = fetch(weights[name], own), self._masters.shards.get(name)
+                own.copy_(shard.of(whole) if shard else whole)
+        self.update_target()
+
+    def update_target(self) -> None:
+        tensors = named_tensors(self._model) if self.twins else {}
+        for target_name, name in self.twins.items():
+            target, own, shard = tensors[target_name], self.values[name], self._masters.shards.get(name)
+            if shard is None:
+                target.data.copy_(own)
+            elif self._masters.is_zero3:
+                distributed.overwrite_shard(target, own)
+            else:  # ZeRO-2 keeps whole weights on every rank
+                shard.of(target.data.zero_()).copy_(own)
+                dist.all_reduce(target.data)
+
+    @contextmanager
+    def applied(self, despite: type[Exception]) -> Iterator[None]:
+        """The model computes with the average.
+
+        Putting the trained weights back is collective, so it happens only `despite` an exception that every
+        rank raises.
+        """
+        trained = {name: live.to("cpu", copy=True) for name, live in self._live().items()}
+        self._assign(self.values)
+        try:
+            yield
+        except despite:
+            self._assign(trained)
+            raise
+        self._assign(trained)
+
+    def _assign(self, values: Mapping[str, Tensor]) -> None:
+        with self._masters.editing():
+            for name, live in self._live().items():
+                live.copy_(values[name])
+
+    def _live(self) -> dict[str, Tensor]:
+        buffers = named_buffers(self._model).items()
+        return self._masters.values() | {
+            name: each for name, each in buffers if name not in self._target_names
+        }

@@ -1,0 +1,92 @@
+"""Scoring held-out sets: each row once, with the same noise every time."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from monet_ds import distributed
+from monet_ds.config.data import UNNAMED, Split
+from monet_ds.config.schema import RunConfig
+from monet_ds.engine.feed import Feed
+from monet_ds.engine.randomness import fixed_randomness
+from monet_ds.engine.recipe import Recipe
+from monet_ds.engine.run_folder import RunFolder
+from monet_ds.engine.totals import Record, Totals, prefixed
+from monet_ds.errors import TrainingError
+from monet_ds.models.modes import inference
+from monet_ds.progress import progress, say
+
+
+class NotFinite(TrainingError):
+    pass
+
+
+class Scores(NamedTuple):
+    metrics: Record
+    """Over all rows, and under `NAME/` for each named set."""
+    rows: list[dict[str, Any]]
+    """With `eval.save_rows`."""
+
+    def summary(self) -> str:
+        return ", ".join(
+            f"{key} {'none' if value is None else f'{value:.4f}'}" for key, value in self.metrics.items()
+        )
+
+
+class Evaluator:
+    def __init__(self, config: RunConfig, recipe: Recipe, sets: Mapping[str, Feed]) -> None:
+        self._config, self._totals, self.sets = config, Totals(recipe), sets
+
+    @property
+    def keys(self) -> list[str]:
+        own = self._totals.keys
+        return [*own, *(f"{name}/{key}" for name in self.sets if name != UNNAMED for key in own)]
+
+    def score(self, module: nn.Module, between_batches: Callable[[], None] = lambda: None) -> Scores:
+        tallies, rows = {}, list[dict[str, Any]]()
+        for name, feed in self.sets.items():
+            with inference(module), fixed_randomness(self._config.seed), closing(feed):
+                feed.rewind()
+                tallies[name] = self._score_set(module, name, between_batches, rows)
+        metrics = self._totals.means(sum(tallies.values()))  # type: ignore[arg-type]
+        for name, tally in tallies.items():
+            metrics |= prefixed(name, self._totals.means(tally)) if name != UNNAMED else {}
+        return Scores(metrics, rows)
+
+    def _score_set(
+        self, module: nn.Module, name: str, between_batches: Callable[[], None], rows: list[dict[str, Any]]
+    ) -> Tensor:
+        feed, parts = self.sets[name], list[tuple[np.ndarray, Tensor]]()
+        with progress("held-out batch", feed.total_steps) as show:
+            for done in range(1, feed.total_steps + 1):
+                between_batches()
+                batches = feed.next()
+                for batch, ids in zip(batches, feed.own_rows, strict=False):  # no batch if no row decodes
+                    parts.append((ids, self._totals.tally(batch, module(batch=batch, backprop=None))))
+                show(done)
+
+        total = self._totals.over_ranks([tally for _, tally in parts])
+        if not self._totals.is_finite(total):
+            suspects = [ids for ids, tally in parts if not self._totals.is_finite(tally)]
+            raise NotFinite(f"The held-out loss is not finite, at {feed.name_rows(suspects)}.")
+        if self._config.eval.save_rows:  # the feed then has micro-batches of one row
+            own = [(int(ids[0]), self._totals.means(tally)) for ids, tally in parts if len(ids)]
+            found = dict(row for some in distributed.from_every_rank(own) for row in some)
+            ids = np.array(sorted(found))
+            rows += [
+                {"set": None if name == UNNAMED else name, "location": location, **found[row]}
+                for row, location in zip(ids.tolist(), feed.locations(ids), strict=True)
+                if location not in feed.failed_rows
+            ]
+        return total
+
+
+def save_rows(folder: RunFolder, split: Split, step: int | None, scores: Scores) -> None:
+    """Every rank must call this."""
+    if scores.rows:
+        name = f"results/{split}-{'final' if step is None else f'step-{step}'}.json"
+        content = {"step": step, "metrics": scores.metrics, "rows": scores.rows}
+        say(f"Each row's scores: {distributed.on_first_rank(lambda: folder.write_report(name, content))}")

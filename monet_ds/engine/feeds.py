@@ -1,0 +1,92 @@
+"""Opening a run's training rows and held-out sets. Threads start only with the first batch."""
+
+from typing import get_args
+
+from monet_ds import distributed
+from monet_ds.config.data import UNNAMED, Split
+from monet_ds.config.schema import RunConfig
+from monet_ds.data.corpus import Corpus, open_held_out, open_training
+from monet_ds.data.loading import Loader
+from monet_ds.data.order.planner import Planner
+from monet_ds.data.order.state import changes_since
+from monet_ds.data.reader import RowReader
+from monet_ds.data.run_data import rule_of, schedule_of
+from monet_ds.data.stream import Stream
+from monet_ds.engine.feed import Feed
+from monet_ds.errors import UserError
+from monet_ds.progress import say
+
+Sets = dict[str, Feed]
+
+
+def open_feeds(config: RunConfig, reader: RowReader) -> tuple[Feed, dict[Split, Sets]]:
+    data, schedule = config.data_in_use, schedule_of(config)
+    corpus, held_out = _open_training(config, reader)
+    loader = _loader(reader, config.train.micro_batch_size)
+    training = _agreed(Stream(Planner(_limited(corpus, config), data, schedule), loader))
+    if training.total_steps < (schedule.steps or 0):
+        cause = (
+            "data.max_samples" if training.stream.planner.end == data.max_samples else "data.cycle = false"
+        )
+        say(f"With {cause}, the rows end after {training.total_steps} steps, before train.max_steps.")
+    if config.mode != "train":
+        return training, {split: {} for split in get_args(Split)}
+    return training, {split: _open_sets(config, reader, split, corpus, held_out) for split in get_args(Split)}
+
+
+def open_sets(config: RunConfig, reader: RowReader, split: Split) -> Sets:
+    """The training rows are opened only if the set is held out from them."""
+    is_held_out = split == "eval" and config.data.holdout
+    return _open_sets(config, reader, split, *_open_training(config, reader) if is_held_out else (None, None))
+
+
+def _open_training(config: RunConfig, reader: RowReader) -> tuple[Corpus, Corpus | None]:
+    data = config.data_in_use
+    name = f"data.{config.mode if data.train is not config.data.train else 'train'}"
+    with distributed.failing_together():
+        corpus, held_out = (
+            open_training(data, rule_of(config, reader)).announced(name, say).split(data.holdout)
+        )
+    if held_out:
+        say(f"data.holdout: {len(held_out)} of these rows are held out")
+    return corpus, held_out
+
+
+def _open_sets(
+    config: RunConfig, reader: RowReader, split: Split, training: Corpus | None, held_out: Corpus | None
+) -> Sets:
+    data, corpora = config.data, {UNNAMED: held_out} if held_out and split == "eval" else {}
+    with distributed.failing_together():
+        for name, source in sorted(getattr(data, split).items()):
+            alone = data.model_copy(update={split: {name: source}})
+            label = f"data.{split}" + f".{name}" * (name != UNNAMED)
+            corpora[name] = open_held_out(alone, split, rule_of(config, reader), training).announced(
+                label, say
+            )
+    loader = _loader(reader, 1 if config.eval.save_rows else config.train.micro_batch_size)
+    return {
+        name: _agreed(Stream.held_out(_limited(corpus, config), data, schedule_of(config), loader))
+        for name, corpus in corpora.items()
+    }
+
+
+def _limited(corpus: Corpus, config: RunConfig) -> Corpus:
+    return corpus.first(config.debug_rows) if config.debug else corpus
+
+
+def _loader(reader: RowReader, micro_batch_size: int) -> Loader:
+    return Loader(
+        distributed.rank(), distributed.world_size(), micro_batch_size, reader.decode, reader.collate
+    )
+
+
+def _agreed(stream: Stream) -> Feed:
+    """Ranks plan on their own, so nodes with different copies of the data would part ways, or hang."""
+    own_lengths = stream.planner.corpus.index.lengths_digest
+    state, lengths = distributed.from_first_rank((stream.state_dict(), own_lengths))
+    with distributed.failing_together():
+        changes = changes_since(state, stream.planner)
+        if changes or lengths != own_lengths:
+            heading = f"Rank {distributed.rank()} sees other data than rank 0. Give all nodes the same files:"
+            raise UserError("\n  ".join([heading, *(changes or ["the rows' lengths differ"])]))
+    return Feed(stream)

@@ -1,0 +1,86 @@
+"""One optimiser step."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from monet_ds import distributed
+from monet_ds.config.schema import EmaSection, RunConfig
+from monet_ds.engine.ema import Ema
+from monet_ds.engine.masters import Masters
+from monet_ds.engine.optimizer import schedule_factor, set_learning_rates
+from monet_ds.engine.recipe import Backprop, Batch, Recipe
+from monet_ds.engine.targets import target_twins
+from monet_ds.engine.totals import Record, Totals, prefixed
+from monet_ds.errors import TrainingError
+
+
+class Outcome(NamedTuple):
+    record: Record
+    problem: str | None = None
+    """Why the update was skipped."""
+    suspects: Sequence[int] = ()
+    """This rank's micro-batches whose loss was not finite."""
+
+
+class Learner:
+    def __init__(self, config: RunConfig, recipe: Recipe, engine: Any) -> None:
+        self.config, self.recipe, self.engine = config, recipe, engine
+        self.model: nn.Module = engine.module.model
+        self.masters = Masters(engine, self.model)
+        self.ema: Ema | None = None
+        self._totals = Totals(recipe)
+
+    def start_ema(self) -> Ema | None:
+        """At the present weights. A model with a target needs one, whatever the config says."""
+        settings = self.config.ema or (EmaSection() if target_twins(self.model) else None)
+        self.ema = Ema(settings, self.model, self.masters) if settings else None
+        return self.ema
+
+    def step(self, batches: Sequence[Batch], step: int, total_steps: int) -> Outcome:
+        tallies = self._accumulate(batches, step, total_steps)
+        factor = schedule_factor(self.config.schedule, step, total_steps)
+        rates = prefixed("lr", set_learning_rates(self.engine.optimizer, factor))
+        self.engine.step()
+
+        means = self._totals.means(self._totals.over_ranks(tallies))
+        grad_norm = float(self.engine.get_global_grad_norm())
+        if means["loss"] is not None and 0 <= grad_norm < math.inf:
+            averaged = {"ema_momentum": self.ema.update(step, total_steps)} if self.ema else {}
+            return Outcome(prefixed("train", {**means, "grad_norm": grad_norm, **rates, **averaged}))
+
+        problem = f"The {'loss' if means['loss'] is None else 'gradient'} of step {step} is not finite"
+        if self.engine.was_step_applied():
+            raise TrainingError(f"{problem}, yet DeepSpeed made the update. Use one of the shipped configs.")
+        suspects = [number for number, tally in enumerate(tallies) if not self._totals.is_finite(tally)]
+        return Outcome(prefixed("train", {"loss": None, "grad_norm": None, "skipped": 1}), problem, suspects)
+
+    def _accumulate(self, batches: Sequence[Batch], step: int, total_steps: int) -> list[Tensor]:
+        # One denominator for the whole global batch. DeepSpeed averages over ranks; undo that.
+        counts = self._totals.denominators(batches)
+        scales = {
+            term: weight * distributed.world_size() / (counts[term] or 1)
+            for term, weight in self.recipe.term_weights.items()
+        }
+        backprop = Backprop(scales, lambda part: self._backward(part, ends_step=False), step, total_steps)
+
+        tallies = []
+        for number, batch in enumerate(batches, 1):
+            # Not the engine's forward: its hooks would divide by the accumulation count again.
+            loss = self.engine.module(batch=batch, backprop=backprop)
+            tallies.append(self._totals.tally(batch, loss))
+            objective = loss.objective
+            if objective is None:
+                objective = sum(loss.sums[term] * scale for term, scale in scales.items())
+            # DeepSpeed skips the update, on all ranks, if a gradient is not finite. A loss that is not finite
+            # can have a gradient that is, so spoil it; that takes no wait for the device.
+            spoiler = torch.where(self._totals.is_finite(tallies[-1]), 1.0, math.nan)
+            self._backward(objective * spoiler, ends_step=number == len(batches))
+        return tallies
+
+    def _backward(self, objective: Tensor, ends_step: bool) -> None:
+        self.engine.set_gradient_accumulation_boundary(ends_step)
+        self.engine.backward(objective, scale_wrt_gas=False)

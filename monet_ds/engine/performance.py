@@ -1,0 +1,76 @@
+"""How fast a step ran and how much memory it took, and traces of chosen steps."""
+
+import resource
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from monet_ds import distributed
+from monet_ds.engine.recipe import Recipe
+from monet_ds.engine.totals import Record
+from monet_ds.files import writing
+from monet_ds.progress import say
+
+# Dense bf16, from NVIDIA's data sheets. The first entry that a device's name contains counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756.0,
+    "H100 NVL": 835.0,
+    "H200 NVL": 835.0,
+    "H100": 989.0,
+    "H200": 989.0,
+    "GB200": 2500.0,
+    "B200": 2250.0,
+    "A100-": 312.0,
+    "A100 ": 312.0,
+    "L40S": 362.0,
+}
+
+
+def known_peak_tflops(device_name: str) -> float | None:
+    if "MIG" in device_name:
+        return None
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_name), None)
+
+
+class Meter:
+    def __init__(self, recipe: Recipe, model: nn.Module, peak_tflops: float | None, bf16: bool) -> None:
+        self._recipe, self._model, self._peak_tflops = recipe, model, peak_tflops
+        if peak_tflops is None and bf16 and torch.cuda.is_available():
+            self._peak_tflops = known_peak_tflops(torch.cuda.get_device_name())
+
+    def measure(self, lengths: Sequence[int], seconds: float) -> Record:
+        """`lengths` are those of the global batch's rows. Every rank must call this."""
+        record: Record = {
+            "seconds": seconds,
+            "tokens_per_second": sum(lengths) / seconds,
+            "peak_memory_gib": distributed.max_over_ranks(_peak_bytes()) / 2**30,
+        }
+        if self._peak_tflops and (flops := self._recipe.flops(self._model, lengths)):
+            record["mfu"] = flops / (seconds * distributed.world_size() * self._peak_tflops * 1e12)
+        return record
+
+
+def _peak_bytes() -> int:
+    if not torch.cuda.is_available():
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+@contextmanager
+def traced(path: Path) -> Iterator[None]:
+    """Writes rank 0's trace of the block. Every rank must enter."""
+    if distributed.rank() == 0:
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
+            yield
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(path))
+        say(f"Trace: {path}")
+    else:
+        yield
+    distributed.wait_for_all()

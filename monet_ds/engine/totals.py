@@ -1,0 +1,82 @@
+"""Adding up loss terms and metrics over micro-batches and ranks, and dividing once."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from monet_ds import distributed
+from monet_ds.engine.recipe import Batch, Loss, Recipe
+from monet_ds.errors import UserError
+
+Record = dict[str, float | None]
+
+_TAKEN_NAMES = {"loss", "step", "grad_norm", "seconds", "skipped", "tokens_per_second", "mfu"}
+
+
+class Totals:
+    """A tally is a [2, terms + metrics] tensor of sums and counts, so tallies add."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._weights, self._metrics = recipe.term_weights, list(recipe.metric_names)
+        self._names = [*self._weights, *self._metrics]
+        # A lone term would only repeat the loss.
+        self._reported = self._names if len(self._weights) > 1 else self._metrics
+        for name in self._reported:
+            if name in _TAKEN_NAMES or self._names.count(name) > 1:
+                raise UserError(
+                    f"The recipe's term or metric '{name}' needs a name that is not yet in the log."
+                )
+
+    @property
+    def keys(self) -> list[str]:
+        """Those of `means`."""
+        return ["loss", *self._reported]
+
+    def denominators(self, batches: Sequence[Batch]) -> dict[str, float]:
+        local = torch.stack([_vector(self._of_terms(batch.counts, "counts")) for batch in batches]).sum(0)
+        return dict(zip(self._weights, distributed.sum_over_ranks(local), strict=True))
+
+    def tally(self, batch: Batch, loss: Loss) -> Tensor:
+        if undeclared := loss.metrics.keys() - self._metrics:
+            raise UserError(f"The recipe reports the metric '{min(undeclared)}'. Add it to metric_names.")
+        metrics = [loss.metrics.get(name, (0.0, 0.0)) for name in self._metrics]
+        sums = [*self._of_terms(loss.sums, "sums"), *(total for total, _ in metrics)]
+        counts = [*self._of_terms(batch.counts, "counts"), *(count for _, count in metrics)]
+        return _vector(sums + counts).view(2, -1)
+
+    def is_finite(self, tally: Tensor) -> Tensor:
+        return tally[0, : len(self._weights)].isfinite().all()
+
+    def over_ranks(self, tallies: Sequence[Tensor]) -> Tensor:
+        return torch.tensor(
+            distributed.sum_over_ranks(torch.stack(list(tallies)).sum(0)), dtype=torch.float64
+        )
+
+    def means(self, tally: Tensor) -> Record:
+        """What is not finite is None, as is a metric of which nothing was counted."""
+        means = {
+            name: total / (count or (1 if name in self._weights else math.nan))
+            for name, total, count in zip(self._names, *tally.tolist(), strict=True)
+        }
+        means["loss"] = sum(weight * means[term] for term, weight in self._weights.items())
+        return {key: means[key] if math.isfinite(means[key]) else None for key in self.keys}
+
+    def _of_terms(self, values: Mapping[str, Tensor | float], what: str) -> list[Tensor | float]:
+        if values.keys() != self._weights.keys():
+            raise UserError(
+                f"The recipe gives {what} for {sorted(values)}, but term_weights for {sorted(self._weights)}."
+            )
+        return [values[term] for term in self._weights]
+
+
+def _vector(values: Sequence[Tensor | float]) -> Tensor:
+    device = distributed.device()
+    return torch.stack(
+        [torch.as_tensor(value, dtype=torch.float64, device=device).detach() for value in values]
+    )
+
+
+def prefixed(prefix: str, record: Mapping[str, float | None]) -> Record:
+    return {f"{prefix}/{key}": value for key, value in record.items()}

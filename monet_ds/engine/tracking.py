@@ -1,0 +1,111 @@
+"""Sending metrics to Weights & Biases and TensorBoard, from rank 0. Neither can end a run under way."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from monet_ds import distributed
+from monet_ds.config.schema import RunConfig, WandbSection
+from monet_ds.engine.totals import Record
+from monet_ds.errors import UserError
+from monet_ds.progress import say
+
+
+class _Tracker(Protocol):
+    name: str
+
+    def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def close(self, has_failed: bool) -> None: ...
+
+
+def check_tracking(config: RunConfig) -> None:
+    if config.tracking.tensorboard and not config.debug and not importlib.util.find_spec("tensorboard"):
+        raise UserError("tracking.tensorboard needs TensorBoard. Run: pip install 'monet-ds[tensorboard]'")
+
+
+class Trackers:
+    def __init__(self, config: RunConfig, run_id: str, resumed_step: int | None) -> None:
+        """Every rank must call this."""
+        self._open: list[_Tracker] = []
+
+        def start() -> None:
+            if config.tracking.wandb:
+                self._open.append(_Wandb(config, config.tracking.wandb, run_id, resumed_step is not None))
+            if config.tracking.tensorboard:
+                self._open.append(_TensorBoard(config, resumed_step))
+
+        if not config.debug:
+            distributed.on_first_rank(start)
+
+    def log(self, record: Record) -> None:
+        values = {key: value for key, value in record.items() if value is not None}
+        step = int(values.pop("step"))
+        self._each(lambda tracker: tracker.log(step, values))
+
+    def close(self, has_failed: bool) -> None:
+        self._each(lambda tracker: tracker.close(has_failed))
+        self._open.clear()
+
+    def _each(self, action: Callable[[_Tracker], None]) -> None:
+        for tracker in list(self._open):
+            try:
+                action(tracker)
+            except Exception as error:  # such as when a SIGTERM has ended W&B's helper process
+                self._open.remove(tracker)
+                say(f"{tracker.name} has failed, and gets no more metrics; metrics.jsonl does. {error}")
+
+
+class _Wandb:
+    name = "Weights & Biases"
+
+    def __init__(self, config: RunConfig, settings: WandbSection, run_id: str, is_resumed: bool) -> None:
+        import wandb
+
+        options: dict[str, Any] = {
+            "id": run_id,
+            "resume": "allow",
+            "dir": config.run_dir,
+            "project": settings.project,
+            "entity": settings.entity,
+            "name": settings.name or os.environ.get("WANDB_NAME") or "/".join(config.run_dir.parts[-2:]),
+            "tags": settings.tags or None,
+            "config": None if is_resumed else config.model_dump(mode="json"),
+            "settings": wandb.Settings(console="off", quiet=True),
+        }
+        try:
+            self._run = wandb.init(**options)
+        except Exception as error:  # the client's own errors, pydantic's and the network's
+            if not is_resumed:
+                raise UserError(
+                    f"Weights & Biases did not start: {error}\nRun `wandb login`, set WANDB_MODE=offline, "
+                    "or set tracking.wandb=null."
+                ) from error
+            say(f"Weights & Biases did not start, so it logs offline. Upload with `wandb sync`. {error}")
+            self._run = wandb.init(**options, mode="offline")
+        # Its own counter cannot go back, so it would drop the steps that a resumed run repeats.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def close(self, has_failed: bool) -> None:
+        self._run.finish(exit_code=int(has_failed))
+
+
+class _TensorBoard:
+    name = "TensorBoard"
+
+    def __init__(self, config: RunConfig, resumed_step: int | None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        first_step = 0 if resumed_step is None else resumed_step + 1
+        self._writer = SummaryWriter(config.run_dir / "tensorboard", purge_step=first_step, flush_secs=10)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for key, value in values.items():
+            self._writer.add_scalar(key, value, step)
+
+    def close(self, has_failed: bool) -> None:
+        self._writer.close()

@@ -1,0 +1,93 @@
+"""Loading stored tensors, some or all, into a model that may be sharded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from monet_ds import distributed
+from monet_ds.engine.masters import Masters
+from monet_ds.engine.targets import target_twins
+from monet_ds.errors import UserError
+from monet_ds.models.weights import Weight, named_tensors
+
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Match:
+    found: dict[str, Weight]
+    """By the model's names."""
+    missing: list[str]
+    unexpected: list[str]
+    missing_trained: list[str]
+
+    def require_trained(self) -> dict[str, Weight]:
+        """For a run's own weights, of which only frozen ones may be left out."""
+        for names, problem in ((self.missing_trained, "lack"), (self.unexpected, "have no place for")):
+            if names:
+                subject = "stored weights" if names is self.missing_trained else "model and config"
+                raise UserError(f"The {subject} {problem} {some(names)}. Use the run's own config.")
+        return self.found
+
+
+def some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def match_weights(model: nn.Module, stored: Mapping[str, Weight]) -> Match:
+    """Names may be missing or surplus, but a shape that differs is an error."""
+    tensors, twins = named_tensors(model), target_twins(model)
+    own_names = {tensor: name for name, tensor in tensors.items()}
+    aliases = {name: own_names[each] for name, each in model.named_parameters(remove_duplicate=False)}
+    found, unexpected = {}, []
+    for stored_name, weight in stored.items():
+        name = aliases.get(stored_name, stored_name)
+        if name not in tensors:
+            unexpected.append(stored_name)
+        elif weight.shape != (shape := tuple(distributed.full_shape(tensors[name]))):
+            raise UserError(
+                f"The stored {name} has shape {list(weight.shape)}, but the model's has {list(shape)}."
+            )
+        else:
+            found[name] = weight
+    found = {target: found[context] for target, context in twins.items() if context in found} | found
+    missing = [name for name in tensors if name not in found]
+    trained = [name for name in missing if tensors[name].requires_grad and name not in twins]
+    return Match(found, missing, unexpected, trained)
+
+
+def load_weights(model: nn.Module, found: Mapping[str, Weight], masters: Masters | None = None) -> None:
+    """One tensor at a time. With an optimiser, trained ones go to its `masters`, and so stay fp32."""
+    tensors = named_tensors(model)
+    with masters.editing() if masters else nullcontext(dict[str, Tensor]()) as own:
+        for name, weight in found.items():
+            whole = fetch(weight, tensors[name])
+            if masters and name in own:
+                own[name].copy_(masters.shards[name].of(whole))
+            else:
+                distributed.overwrite(tensors[name], whole)
+
+
+def fetch(weight: Weight, like: Tensor) -> Tensor:
+    dtype = torch.float32 if like.is_floating_point() else like.dtype
+    return distributed.read_on_first_rank(weight.read, weight.shape, dtype)
+
+
+def opened_on_first_rank(open_all: Callable[[], Mapping[str, Weight]]) -> dict[str, Weight]:
+    """The other ranks learn only the names and shapes, which is all that `fetch` needs of them."""
+    opened: dict[str, Weight] = {}
+
+    def list_shapes() -> dict[str, tuple[int, ...]]:
+        opened.update(open_all())
+        return {name: weight.shape for name, weight in opened.items()}
+
+    def reader_of(name: str) -> Callable[[], Tensor]:
+        return lambda: opened[name].read()
+
+    return {
+        name: Weight(shape, reader_of(name)) for name, shape in distributed.on_first_rank(list_shapes).items()
+    }

@@ -1,0 +1,106 @@
+"""Tensors that are read only when they are needed, and safetensors files of them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from monet_ds.errors import UserError
+from monet_ds.files import write_json, writing
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+FORMAT_VERSION = 1
+METADATA = {"format": "pt", "monet_ds_version": str(FORMAT_VERSION)}
+# Rank 0 holds one file's tensors at a time.
+FILE_BYTES = 2 * 2**30
+
+
+class Weight(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def open_weights(files: Iterable[Path], remedy: str = "Fetch it again.") -> dict[str, Weight]:
+    """From the files' headers alone."""
+    weights, found_in = {}, dict[str, Path]()
+    for file in files:
+        try:
+            with safe_open(file, "pt") as stored:
+                for name in stored.keys():  # noqa: SIM118 (not a dict)
+                    if found_in.setdefault(name, file) != file:
+                        raise UserError(f"{found_in[name]} and {file} both hold {name}. Keep one of them.")
+                    shape = tuple(stored.get_slice(name).get_shape())
+                    weights[name] = Weight(shape, partial(_read, file, name))
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"{file} is missing or damaged ({error}). {remedy}") from error
+    return weights
+
+
+def _read(file: Path, name: str) -> Tensor:
+    # One mapping for each tensor, so that the pages already read do not stay in this process.
+    with safe_open(file, "pt") as stored:
+        return stored.get_tensor(name)
+
+
+def named_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that belong to the model's state."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """A tensor that has several names comes under its first."""
+    return dict(model.named_parameters()) | named_buffers(model)
+
+
+def write_weights(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, single_file: str | None = None
+) -> None:
+    """As Transformers lays them out. Every rank takes part, since `tensors` may gather; rank 0 writes."""
+    from monet_ds import distributed  # reading needs no DeepSpeed
+
+    files: list[list[str]] = []
+    content: dict[str, Tensor] = {}
+    size = total = 0
+
+    def flush() -> None:
+        files.append(list(content))
+        distributed.on_first_rank(lambda: write_file(content, folder / str(len(files))))
+        content.clear()
+
+    for name, tensor in tensors:
+        if content and size + tensor.nbytes > FILE_BYTES and not single_file:
+            flush()
+            size = 0
+        content[name] = tensor.to("cpu" if distributed.rank() == 0 else "meta", copy=True).contiguous()
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+    flush()
+    distributed.on_first_rank(lambda: _name_files(folder, files, single_file or WEIGHTS_FILE, total))
+
+
+def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
+    with writing(f"to {path.parent}"):
+        save_file(dict(tensors), path, metadata=METADATA)
+
+
+def _name_files(folder: Path, files: list[list[str]], single_file: str, total_size: int) -> None:
+    weight_map: dict[str, str] = {}
+    with writing(f"to {folder}"):
+        for number, names in enumerate(files, 1):
+            file = single_file if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+            (folder / str(number)).rename(folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        if len(files) > 1:
+            write_json(
+                folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+            )

@@ -1,0 +1,59 @@
+"""What the recipes that train a Transformers model have in common."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monet_ds import distributed
+from monet_ds.engine.recipe import Recipe
+from monet_ds.engine.weights import match_weights
+from monet_ds.models.loading import Placement
+from monet_ds.models.names import rename_for
+from monet_ds.models.saving import Saver
+from monet_ds.models.trainable import TrainableModel
+from monet_ds.models.weights import Weight
+
+
+class PretrainedRecipe(Recipe):
+    preprocessor: Any
+    """The tokenizer or processor that is saved with the weights."""
+
+    @abstractmethod
+    def trainable(self, model: Any) -> TrainableModel:
+        """The part of the model that learns and is saved."""
+
+    def parameter_groups(self, model: Any) -> Mapping[str, Sequence[nn.Parameter]]:
+        return self.trainable(model).parameter_groups()
+
+    def flops(self, model: Any, lengths: Sequence[int]) -> float:
+        return self.trainable(model).decoder_flops(lengths)
+
+    def save(self, model: Any, folder: Path) -> None:
+        trainable = self.trainable(model)
+        Saver(trainable, distributed.whole, trainable.head.weight.dtype).save(self.preprocessor, folder)
+
+    def adopt_weights(self, model: Any, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        trainable = self.trainable(model)
+        renamed = rename_for(model, trainable, stored)
+        frozen = {parameter for parameter in trainable.parameters() if not parameter.requires_grad}
+        trainable.base_is_replaced |= any(
+            parameter in frozen and name in renamed for name, parameter in model.named_parameters()
+        )
+        return renamed
+
+    def export(self, stored: Mapping[str, Weight], dtype: torch.dtype, merge: bool, folder: Path) -> None:
+        """On the meta device, so that no more than one file's tensors are in memory."""
+        model = self.build_model(Placement(dtype, torch.device("meta")))
+        trainable = self.trainable(model)
+        found = match_weights(model, self.adopt_weights(model, stored)).require_trained()
+        weights = {parameter: found.get(name) for name, parameter in model.named_parameters()}
+
+        def read(parameter: Any) -> Tensor:
+            weight = weights[parameter]
+            return weight.read() if weight else trainable.plan.skeleton.read(parameter)
+
+        Saver(trainable, read, dtype).save(self.preprocessor, folder, merge)

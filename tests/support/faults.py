@@ -1,0 +1,143 @@
+"""Hooks for `ranks.py` that bring about a real fault at a chosen point of a real run."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+
+from monet_ds import distributed
+from monet_ds.engine import evaluation, feed, learner, tracking
+from monet_ds.engine.checkpoints import deepspeed_io, saving
+
+
+def before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **options):
+        action(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+@dataclass
+class InStep:
+    """Between a micro-batch's forward and its backward."""
+
+    step: int
+    action: object
+    rank: int = 1
+
+    def __call__(self):
+        steps = []
+        before(learner.Learner, "step", lambda _, batches, step, total: steps.append(step))
+
+        def act(*_):
+            if steps[-1] == self.step and distributed.rank() == self.rank:
+                steps.append(None)
+                self.action()
+
+        before(learner.Learner, "_backward", act)
+
+
+@dataclass
+class InSave:
+    """`action` gets the path to which the rank is about to write its optimiser state."""
+
+    step: int
+    action: object
+    rank: int = 1
+
+    def __call__(self):
+        def act(state, path):
+            is_chosen = f"step-{self.step:06}" in str(path) and distributed.rank() == self.rank
+            if is_chosen and "optim_states" in path.name:
+                self.action(path)
+
+        before(saving, "write_state", act)
+
+
+@dataclass
+class InEvaluation:
+    """In the `number`th, counting the one before training as 0."""
+
+    number: int
+    action: object
+
+    def __call__(self):
+        calls = []
+        before(evaluation.Evaluator, "score", lambda *_: calls.append(None))
+        before(feed.Feed, "rewind", lambda _: self.action() if len(calls) == self.number + 1 else None)
+
+
+def send(number, *_):
+    os.kill(os.getpid(), number)
+
+
+def send_twice(number):
+    for _ in range(2):
+        signal.raise_signal(number)
+
+
+def touch(path, *_):
+    Path(path).touch()
+
+
+def pause_until(reached, go):
+    reached.touch()
+    while not go.exists():
+        time.sleep(0.02)
+
+
+def fill_disk(path):
+    path.symlink_to("/dev/full")
+
+
+def crash():
+    raise ValueError("this rank's own bug")
+
+
+def stall():
+    """As a rank does that waits in a collective of NCCL, which does not notice a peer's end."""
+    time.sleep(600)
+
+
+def stop_after(step, run):
+    return [InStep(step, partial(touch, run / "STOP"), rank=0)]
+
+
+def add_to_path(folder):
+    sys.path.append(str(folder))
+
+
+def convert_with_workers():
+    deepspeed_io.BYTES_WORTH_WORKERS = 0
+
+
+def slow_disk(seconds, timeout):
+    """One rank takes `seconds` to write, read and convert, while collectives give up after `timeout`."""
+
+    def set_timeout(value):
+        for group in list(dist.distributed_c10d._world.pg_map):
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=value), group)
+
+    def dawdle(*arguments):
+        is_shard = any("optim_states" in str(each) for each in arguments if isinstance(each, str | Path))
+        time.sleep(seconds * (is_shard and distributed.rank() == 0))
+
+    before(learner.Learner, "__init__", lambda *_: (distributed.wait_for_all(), set_timeout(timeout)))
+    before(saving, "write_state", dawdle)
+    before(deepspeed_io._Deferred, "load", dawdle)
+    before(deepspeed_io, "convert_to_universal", lambda *_: time.sleep(seconds))
+
+
+def flush_tensorboard():
+    writers = []
+    before(learner.Learner, "step", lambda *_: [each._writer.flush() for each in writers])
+    before(tracking._TensorBoard, "log", lambda tracker, *_: writers.append(tracker))

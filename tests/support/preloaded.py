@@ -1,0 +1,19 @@
+"""What the ranks of `ranks.py` inherit. Nothing here may compute, since threads do not survive a fork."""
+
+import gc
+import importlib
+import os
+
+os.environ.update(TRANSFORMERS_VERBOSITY="error", TOKENIZERS_PARALLELISM="false")
+for name in (
+    "pytest",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # DeepSpeed imports it late, and it takes seconds
+    "monet_ds.cli.main",
+    "monet_ds.engine.setup",
+    "monet_ds.recipes.latent.recipe",
+    "monet_ds.recipes.llada.recipe",
+    "tests.support.faults",
+):
+    importlib.import_module(name)
+assert importlib.import_module("deepspeed.ops").__compatible_ops__  # probed on first use
+gc.freeze()  # or each rank's collector would copy every page

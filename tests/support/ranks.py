@@ -1,0 +1,98 @@
+"""Running the command line on real ranks that start in a moment.
+
+DeepSpeed's launcher spends a quarter of a minute on imports. Here the ranks are forked from a process that
+has made them, and get the environment that the launcher would give. Unlike the launcher, nothing here ends
+the other ranks when one fails.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from monet_ds.environment import free_port
+
+OUTSIDE = Path(__file__).parents[1] / "outside"
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preloaded"])
+
+
+class Result(NamedTuple):
+    codes: list[int]
+    output: str
+
+
+class Job:
+    def __init__(self, ranks, *arguments, hooks=(), **environment):
+        """Each rank calls its `hooks`, which are picklable, before the command."""
+        descriptor, name = tempfile.mkstemp(".log")
+        os.close(descriptor)
+        self._log = Path(name)
+        shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | environment
+        if torch.cuda.device_count() < ranks:
+            shared |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
+        self.processes = [
+            _context.Process(
+                target=_run_rank,
+                args=(list(map(str, arguments)), shared | {"RANK": rank, "LOCAL_RANK": rank}, hooks, name),
+            )
+            for rank in map(str, range(ranks))
+        ]
+        for process in self.processes:
+            process.start()
+
+    def wait(self, timeout=120):
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        codes = [process.exitcode for process in self.processes]
+        for process in self.processes:
+            process.kill()
+        output = self._log.read_text()
+        self._log.unlink()
+        assert None not in codes, f"No end after {timeout} s:\n{output}"
+        return Result(codes, output)
+
+
+def command(ranks, *arguments, **options):
+    """What it printed. It must succeed."""
+    codes, output = Job(ranks, *arguments, **options).wait()
+    assert codes == [0] * ranks, output
+    return output
+
+
+def failure(code, ranks, *arguments, **options):
+    codes, output = Job(ranks, *arguments, **options).wait()
+    assert codes == [code] * ranks, output
+    assert "Traceback" not in output
+    return output
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def _run_rank(arguments, environment, hooks, log):
+    from monet_ds.cli.main import main
+
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(OUTSIDE)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(descriptor, stream.fileno())
+        stream.reconfigure(line_buffering=True)
+    for hook in hooks:
+        hook()
+    sys.argv = ["monet-ds", *arguments]
+    main()
