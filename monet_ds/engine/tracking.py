@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from monet_ds import distributed
@@ -55,6 +56,8 @@ class Trackers:
             except Exception as error:  # such as when a SIGTERM has ended W&B's helper process
                 self._open.remove(tracker)
                 say(f"{tracker.name} has failed, and gets no more metrics; metrics.jsonl does. {error}")
+                with suppress(Exception):
+                    tracker.close(has_failed=True)
 
 
 class _Wandb:
@@ -91,7 +94,12 @@ class _Wandb:
         self._run.log({"step": step, **values})
 
     def close(self, has_failed: bool) -> None:
-        self._run.finish(exit_code=int(has_failed))
+        import wandb
+
+        try:
+            self._run.finish(exit_code=int(has_failed))
+        finally:
+            wandb.teardown()  # or it would try again at exit, with a traceback if its helper is gone
 
 
 class _TensorBoard:

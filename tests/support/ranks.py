@@ -29,7 +29,7 @@ class Result(NamedTuple):
 
 
 class Job:
-    def __init__(self, ranks, *arguments, hooks=(), **environment):
+    def __init__(self, ranks, *arguments, hooks=(), cwd=OUTSIDE, **environment):
         """Each rank calls its `hooks`, which are picklable, before the command."""
         descriptor, name = tempfile.mkstemp(".log")
         os.close(descriptor)
@@ -41,7 +41,13 @@ class Job:
         self.processes = [
             _context.Process(
                 target=_run_rank,
-                args=(list(map(str, arguments)), shared | {"RANK": rank, "LOCAL_RANK": rank}, hooks, name),
+                args=(
+                    list(map(str, arguments)),
+                    shared | {"RANK": rank, "LOCAL_RANK": rank},
+                    hooks,
+                    cwd,
+                    name,
+                ),
             )
             for rank in map(str, range(ranks))
         ]
@@ -82,12 +88,12 @@ def wait_for(condition, timeout=120):
         time.sleep(0.02)
 
 
-def _run_rank(arguments, environment, hooks, log):
+def _run_rank(arguments, environment, hooks, cwd, log):
     from monet_ds.cli.main import main
 
     os.environ.clear()
     os.environ.update(environment)
-    os.chdir(OUTSIDE)
+    os.chdir(cwd)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
