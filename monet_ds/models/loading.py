@@ -63,13 +63,14 @@ class Skeleton:
         self._token_tables = [layer.weight for layer in layers]
         self._stored_names = {rename(name): name for name in checkpoint.tensors}
         self._check_against_stored()
-        self._stored = {
-            parameter: checkpoint.tensors[self._stored_names[name]]
-            for name, parameter in self.model.named_parameters()
-        }
 
     def load(self, placement: Placement) -> Any:
         """Fill the model, unless it is to stay on the meta device."""
+        # By parameter, since adapters will change the names.
+        self._stored = {
+            parameter: self.checkpoint.tensors[self._stored_names[name]]
+            for name, parameter in self.model.named_parameters()
+        }
         if placement.device.type != "meta":
             self._load_weights(placement)
         config = self.model.config

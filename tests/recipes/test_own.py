@@ -39,8 +39,8 @@ def test_the_manuals_example_learns(tmp_path):
         ('counts={"error"', 'counts={"rows"', "gives counts for ['rows'], but term_weights for ['error']"),
         ("Linear(1, 1)", "Linear(1, 1).requires_grad_(False)", "no parameter that requires a gradient"),
         (
-            "    def build_model",
-            "    def parameter_groups(self, model):\n        return {'model': [model.bias]}\n    def build_model",
+            "def build_model",
+            "def parameter_groups(self, model): return {'model': [model.bias]}\n    def build_model",
             "That fails for weight",
         ),
     ],
