@@ -20,8 +20,11 @@ from monet_ds import distributed
 from monet_ds.errors import UserError
 
 _REPORTERS, _EXIT_CODE, _LEFT = (f"monet_ds/failure/{key}" for key in ("reporters", "exit_code", "left"))
+_BEATS = "monet_ds/heartbeat"
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3
+# Counted in polls, since a job may be suspended as a whole.
+SILENT_POLLS = 600
 _INTERRUPTED = 130
 
 
@@ -48,9 +51,11 @@ class _Lifeline:
         self._closed, self._ending = threading.Event(), threading.Lock()
         # Siblings: a process id means nothing on another node, or in another container.
         own = (self._host, os.getppid(), psutil.Process(os.getppid()).create_time())
+        everyone = distributed.from_every_rank((own, os.getpid()))
+        self._hosts = [family[0] for family, _ in everyone]
         self._neighbours = {
             rank: psutil.Process(pid)
-            for rank, (family, pid) in enumerate(distributed.from_every_rank((own, os.getpid())))
+            for rank, (family, pid) in enumerate(everyone)
             if family == own and rank != self._rank
         }
         self._watcher = threading.Thread(target=self._watch, name="lifeline", daemon=True)
@@ -70,9 +75,13 @@ class _Lifeline:
         self._watcher.join()
 
     def _watch(self) -> None:
+        """Each rank also listens for the next one's heartbeat, which is how a lost node is noticed."""
+        following, beats, silent_polls = (self._rank + 1) % self._ranks, 0, 0
         while not self._closed.wait(_POLL_SECONDS):
             try:
                 has_failed = self._store.check([_REPORTERS])
+                self._store.add(f"{_BEATS}/{self._rank}", 1)
+                earlier, beats = beats, self._store.add(f"{_BEATS}/{following}", 0)
             except RuntimeError:
                 time.sleep(_POLL_SECONDS / 2)
                 self._end(self._death() or f"error: rank {self._rank} has lost its connection to rank 0.", 1)
@@ -80,6 +89,10 @@ class _Lifeline:
                 self._end("", 1)
             if death := self._death():
                 self._end(death, 1)
+            silent_polls = silent_polls + 1 if beats == earlier else 0
+            if silent_polls >= SILENT_POLLS:
+                silence = f"has given no sign of life for {silent_polls * _POLL_SECONDS:.0f} s"
+                self._end(f"error: rank {following} ({self._hosts[following]}) {silence}.", 1)
 
     def _death(self) -> str | None:
         for rank, process in self._neighbours.items():

@@ -1,6 +1,7 @@
 """Which differences between two configs would alter a run."""
 
 import json
+import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,21 +32,31 @@ _FREE = {
 def changed_settings(
     then: Mapping[str, Any], now: Mapping[str, Any], config: BaseModel, ignored: Collection[str] = ()
 ) -> dict[str, str]:
-    """A sentence for each key. `now` is `config` as plain data. A path may move, as a run folder may."""
+    """A sentence for each key. `now` is `config` as plain data."""
+
+    def has_moved(key: str, old: Any, new: Any) -> bool:
+        """Data may move anywhere, and any other path together with the run."""
+        if not (isinstance(old, str) and isinstance(new, Path)):
+            return False
+        from_run = os.path.relpath(old, then["output_dir"]), os.path.relpath(new, now["output_dir"])
+        return key.startswith("data.") or from_run[0] == from_run[1]
+
     return {
         key: f"{key} was {_show(old)} and is now {_show(new)}"
-        for key, old, new in _differences(then, now, config, "", _FREE | set(ignored))
+        for key, old, new, value in _differences(then, now, config, "", _FREE | set(ignored))
+        if not has_moved(key, old, value)
     }
 
 
 def _differences(
     then: Mapping[str, Any], now: Mapping[str, Any], section: Any, prefix: str, free: set[str]
-) -> Iterator[tuple[str, Any, Any]]:
+) -> Iterator[tuple[str, Any, Any, Any]]:
+    """The key, its old and new plain value, and the new one as the config has it."""
     is_model = isinstance(section, BaseModel)
     for name in now if is_model else {**then, **now}:
         key, old, new = prefix + name, then.get(name), now.get(name)
         value = getattr(section, name) if is_model else section.get(name)
-        if key in free or (isinstance(value, Path) and old is not None):
+        if key in free:
             continue
         if is_model and name not in then:  # a key that a later release or recipe added
             default = type(section).model_fields[name].get_default(call_default_factory=True)
@@ -54,7 +65,7 @@ def _differences(
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new, value, f"{key}.", free)
         elif old != new:
-            yield key, old, new
+            yield key, old, new, value
 
 
 def _show(value: Any) -> str:

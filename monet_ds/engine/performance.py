@@ -14,7 +14,7 @@ from monet_ds.engine.totals import Record
 from monet_ds.files import writing
 from monet_ds.progress import say
 
-# Dense bf16, from NVIDIA's data sheets. The first entry that a device's name contains counts.
+# Dense bf16. The first entry that a device's name contains counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756.0,
     "H100 NVL": 835.0,

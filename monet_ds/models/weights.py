@@ -1,6 +1,7 @@
 """Tensors that are read only when they are needed, and safetensors files of them."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,6 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 FORMAT_VERSION = 1
-METADATA = {"format": "pt", "monet_ds_version": str(FORMAT_VERSION)}
 # Rank 0 holds one file's tensors at a time.
 FILE_BYTES = 2 * 2**30
 
@@ -82,7 +82,7 @@ def write_weights(
         if content and size + tensor.nbytes > FILE_BYTES and not single_file:
             flush()
             size = 0
-        content[name] = tensor.to("cpu" if distributed.rank() == 0 else "meta", copy=True).contiguous()
+        content[name] = tensor.to("cpu" if distributed.rank() == 0 else "meta", copy=True)
         size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
     distributed.on_first_rank(lambda: _name_files(folder, files, single_file or WEIGHTS_FILE, total))
@@ -90,7 +90,10 @@ def write_weights(
 
 def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
     with writing(f"to {path.parent}"):
-        save_file(dict(tensors), path, metadata=METADATA)
+        on_cpu = {name: tensor.to("cpu").contiguous() for name, tensor in tensors.items()}
+        save_file(on_cpu, path, metadata={"format": "pt", "monet_ds_version": str(FORMAT_VERSION)})
+        with suppress(OSError):  # safetensors would let only the owner read it, whatever the umask
+            path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _name_files(folder: Path, files: list[list[str]], single_file: str, total_size: int) -> None:

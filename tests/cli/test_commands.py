@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.support.launching import BIN, launch, read_metrics, run
+from tests.support.launching import BIN, read_metrics, run
+from tests.support.ranks import failure
 
 pytestmark = pytest.mark.slow
 
@@ -56,10 +57,8 @@ def test_a_bad_image_on_one_rank_stops_both_with_one_message(demo, tmp_path, dam
         image.unlink()
     else:
         image.write_bytes(image.read_bytes()[:60])
-    result = launch(2, "--module", "monet_ds", "train", folder / "config.yaml", "data.max_failed_rows=0")
-    assert result.returncode == 2
-    assert result.stdout.count("eval.jsonl:6: image ") == 1
-    assert "Traceback" not in result.stdout
+    printed = failure(2, 2, "train", folder / "config.yaml", "data.max_failed_rows=0")
+    assert printed.count("eval.jsonl:6: image ") == 1
     assert (folder / "run").exists() == (damage == "truncated")
 
 
@@ -78,12 +77,10 @@ def test_data_check_prints_only_json_and_then_its_error(demo, tmp_path):
 )
 def test_a_diverging_run_stops_and_saves_nothing(demo, tmp_path, steps, message):
     config = demo[0] / "tiny-llada" / "config.yaml"
-    result = monet_ds(
-        "train", config, "optimizer.lr=1e30", f"train.max_steps={steps}", f"output_dir={tmp_path}"
-    )
-    assert result.returncode == 1
-    assert message in result.stdout
+    overrides = ["optimizer.lr=1e30", f"train.max_steps={steps}", f"output_dir={tmp_path}"]
+    assert message in failure(1, 1, "train", config, *overrides)
     assert not (tmp_path / "final").exists()
+    assert not (tmp_path / "checkpoints").exists()
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
 
 
@@ -101,3 +98,11 @@ def test_mistakes_exit_with_one_line_and_code_2(demo, arguments, message):
     assert result.returncode == 2
     assert message in result.stdout
     assert len(result.stdout.splitlines()) == 1
+
+
+def test_eval_prints_only_json(demo):
+    run_folder = demo[0] / "tiny-latent" / "run"
+    result = subprocess.run([BIN / "monet-ds", "eval", run_folder, "--json"], capture_output=True, check=True)
+    assert json.loads(result.stdout)["eval/loss"] == pytest.approx(
+        read_metrics(run_folder, "eval/loss")[-1], rel=1e-5
+    )

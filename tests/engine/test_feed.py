@@ -6,7 +6,7 @@ import pytest
 
 from monet_ds.data import DataStream
 from tests.support.checkpoints import write_config
-from tests.support.launching import launch
+from tests.support.ranks import command
 from tests.support.streams import batch_ids, numbered, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -39,9 +39,7 @@ def launched(tmp_path_factory):
     }
     config = write_config(folder / "config.yaml", settings | {"train": {"global_batch_size": 4}})
     scenarios = json.dumps(SCENARIOS).replace("{folder}", str(folder))
-    result = launch(2, "--module", "tests.support.feed_worker", config, scenarios)
-    assert result.returncode == 0, result.stdout
-    return folder, result.stdout
+    return folder, command(2, config, scenarios, module="tests.support.feed_worker")
 
 
 def outcomes(launched, name):

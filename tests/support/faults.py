@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from monet_ds import distributed
+from monet_ds import distributed, lifeline
 from monet_ds.engine import evaluation, feed, learner, tracking
 from monet_ds.engine.checkpoints import deepspeed_io, saving
 
@@ -114,6 +114,10 @@ def stop_after(step, run):
 
 def add_to_path(folder):
     sys.path.append(str(folder))
+
+
+def impatience():
+    lifeline.SILENT_POLLS = 4
 
 
 def convert_with_workers():

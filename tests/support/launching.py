@@ -12,10 +12,12 @@ from pathlib import Path
 import torch
 
 from monet_ds.environment import free_port
+from tests.support.ranks import Job
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 CAN_OFFLOAD = shutil.which("c++") is not None  # DeepSpeed compiles its CPU optimiser
+_WORKER = "tests.support.scenario_worker"
 
 
 def start(command, **environment):
@@ -70,8 +72,12 @@ def train_scenarios(config, models, layouts, pairs):
         own = [override.format(folder=folder) for override in models[model]]
         plans[ranks].append([*own, *overrides, f"output_dir={folder}/{model}-{layout}"])
     for ranks, plan in plans.items():
-        result = launch(ranks, "--module", "tests.support.scenario_worker", config, json.dumps(plan))
-        assert result.returncode == 0, result.stdout[-6000:]
+        if ranks == 1:
+            codes, output = Job(1, config, json.dumps(plan), module=_WORKER).wait(600)
+        else:
+            result = launch(ranks, "--module", _WORKER, config, json.dumps(plan))
+            codes, output = [result.returncode], result.stdout
+        assert codes == [0], output[-6000:]
 
 
 def read_metrics(run_folder, key):

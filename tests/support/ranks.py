@@ -7,6 +7,7 @@ the other ranks when one fails.
 
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 import time
@@ -29,7 +30,7 @@ class Result(NamedTuple):
 
 
 class Job:
-    def __init__(self, ranks, *arguments, hooks=(), cwd=OUTSIDE, **environment):
+    def __init__(self, ranks, *arguments, module="monet_ds", hooks=(), cwd=OUTSIDE, **environment):
         """Each rank calls its `hooks`, which are picklable, before the command."""
         descriptor, name = tempfile.mkstemp(".log")
         os.close(descriptor)
@@ -42,6 +43,7 @@ class Job:
             _context.Process(
                 target=_run_rank,
                 args=(
+                    module,
                     list(map(str, arguments)),
                     shared | {"RANK": rank, "LOCAL_RANK": rank},
                     hooks,
@@ -88,9 +90,7 @@ def wait_for(condition, timeout=120):
         time.sleep(0.02)
 
 
-def _run_rank(arguments, environment, hooks, cwd, log):
-    from monet_ds.cli.main import main
-
+def _run_rank(module, arguments, environment, hooks, cwd, log):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
@@ -101,4 +101,4 @@ def _run_rank(arguments, environment, hooks, cwd, log):
     for hook in hooks:
         hook()
     sys.argv = ["monet-ds", *arguments]
-    main()
+    runpy.run_module(module, run_name="__main__")

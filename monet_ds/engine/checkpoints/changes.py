@@ -87,7 +87,7 @@ def check_same_model(config: RunConfig, recipe: Recipe, saved: Saved) -> None:
 def _origins(recipe: Recipe) -> dict[str, Origin]:
     return distributed.on_first_rank(
         lambda: {
-            key: Origin(source=base.source, fingerprint=base.fingerprint())
+            key: Origin(source=base.source, folder=str(base.folder), fingerprint=base.fingerprint())
             for key, base in recipe.bases.items()
         }
     )
@@ -105,7 +105,7 @@ def _origin_changes(then: Mapping[str, Origin], now: Mapping[str, Origin]) -> di
         old, new = then[key].fingerprint, now[key].fingerprint
         if parts := [part for part in old | new if old.get(part) != new.get(part)]:
             changes[key] = (
-                f"{key}: {now[key].source} is not the model that the run read from {then[key].source}; "
+                f"{key}: {now[key].source} is not the model that the run read from {then[key].folder}; "
                 f"it differs in {', '.join(parts)}"
             )
     return changes

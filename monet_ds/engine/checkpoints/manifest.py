@@ -38,6 +38,8 @@ class Progress(BaseModel):
 
 class Origin(BaseModel):
     source: str
+    folder: str
+    """For a model from the Hub, its name holds the revision."""
     fingerprint: dict[str, str]
 
 

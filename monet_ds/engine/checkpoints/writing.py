@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from monet_ds.engine.checkpoints.manifest import StoredFile
 from monet_ds.engine.checkpoints.store import describe_file
 from monet_ds.files import sync, writing
-from monet_ds.models.weights import METADATA
+from monet_ds.models.weights import write_file
 
 
 class _Summing:
@@ -46,7 +45,7 @@ def write_state(state: Any, path: Path) -> StoredFile:
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> StoredFile:
+    write_file(tensors, path)
     with writing(path):
-        save_file({name: tensor.to("cpu").contiguous() for name, tensor in tensors.items()}, path, METADATA)
         sync(path)
         return describe_file(path)

@@ -1,6 +1,7 @@
 """Whatever ends a run, the last good checkpoint survives and the curve continues."""
 
 import os
+import shutil
 import signal
 from functools import partial
 
@@ -93,6 +94,25 @@ def test_one_ranks_error_ends_all_with_its_message(config, others):
 def test_a_killed_rank_ends_one_that_is_blocked(config):
     hooks = [faults.InStep(3, KILL, rank=1), faults.InStep(3, faults.stall, rank=0)]
     assert Job(2, "train", config, hooks=hooks).wait(60).codes == [1, -signal.SIGKILL]
+
+
+def test_a_rank_that_falls_silent_ends_the_others_even_in_a_save(config):
+    """As if its node were gone. Saving has no timeout that would notice."""
+    job = Job(
+        2, "train", config, hooks=[faults.impatience, faults.InSave(2, partial(faults.send, signal.SIGSTOP))]
+    )
+    job.processes[0].join(60)
+    job.processes[1].kill()
+    codes, printed = job.wait(1)
+    assert codes[0] == 1
+    assert "error: rank 1 (" in printed and "no sign of life" in printed
+
+
+def test_a_run_that_died_after_its_last_save_only_finishes(unbroken, config, run):
+    shutil.copytree(unbroken, run)
+    (run / "final").rename(run / "final.partial")
+    assert "Saved" not in command(2, "train", config)
+    assert_same_run(run, unbroken)
 
 
 def test_a_signal_to_any_rank_makes_all_save_and_exit(config, run, unbroken):

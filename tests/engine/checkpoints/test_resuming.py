@@ -169,6 +169,11 @@ def test_slow_saving_loading_and_converting_outlast_the_collectives_timeout(conf
     plain.assert_followed_by(run)
 
 
+def test_whoever_may_read_the_log_may_read_the_weights(unbroken):
+    modes = {path.stat().st_mode for path in unbroken.rglob("*.safetensors")}
+    assert modes == {(unbroken / "metrics.jsonl").stat().st_mode}
+
+
 def test_a_later_releases_checkpoint_is_refused_and_not_taken_for_damaged(interrupted, config):
     edit_json(interrupted / "checkpoints" / "step-000004" / "checkpoint.json", version=2)
     assert "has version 2, unknown to this release" in failure(2, 1, "train", config)
