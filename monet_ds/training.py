@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from monet_ds.config.data import Split
 from monet_ds.config.schema import Precision, RunConfig
+from monet_ds.config.stored_runs import Wanted
 from monet_ds.environment import make_deterministic, prepare_process
 from monet_ds.recipes.registry import build_recipe
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 def run_training(config: RunConfig) -> None:
     if config.mode == "test":
-        run_scoring(config, "best", None, None)
+        run_scoring(config, Wanted(config.run_dir), None)
         return
     with _on_all_ranks(config) as recipe:
         from monet_ds.engine.setup import build_trainer
@@ -29,23 +30,23 @@ def run_training(config: RunConfig) -> None:
             trainer.run()
 
 
-def run_scoring(config: RunConfig, choice: str, ema: bool | None, split: Split | None) -> dict[str, Any]:
+def run_scoring(config: RunConfig, wanted: Wanted, split: Split | None) -> dict[str, Any]:
     with _on_all_ranks(config) as recipe:
         from monet_ds.engine.scoring import score_run
 
-        return score_run(config, recipe, choice, ema, split)
+        return score_run(config, recipe, wanted, split)
 
 
 def run_export(
-    config: RunConfig, out: Path, choice: str, ema: bool | None, merge: bool, precision: Precision | None
+    config: RunConfig, wanted: Wanted, out: Path, merge: bool, precision: Precision | None
 ) -> None:
     if os.environ.get("RANK", "0") != "0":  # under a launcher, one process is still enough
         return
     prepare_process("torch")
-    from monet_ds.engine.export import check_destination, export_run
+    from monet_ds.engine.export import check_export, export_run
 
-    check_destination(out)
-    export_run(config, build_recipe(config), out, choice, ema, merge, precision)
+    check_export(wanted, out)
+    export_run(config, build_recipe(config), wanted, out, merge, precision)
 
 
 @contextmanager

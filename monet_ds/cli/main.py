@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 
 from monet_ds.cli import data
-from monet_ds.cli.arguments import Config, Ema, Overrides, load, load_run, only_the_report
+from monet_ds.cli.arguments import Config, Ema, Overrides, load, load_stored, only_the_report
 from monet_ds.config.data import Split
 from monet_ds.config.schema import Kernels, Precision
+from monet_ds.config.stored_runs import Wanted
 from monet_ds.demo import run_demo
 from monet_ds.errors import UserError
 from monet_ds.presets.catalogue import PRESETS, write_preset
@@ -72,8 +73,7 @@ def evaluate(
 ) -> None:
     """Score a run's weights on its held-out rows, in one process or under deepspeed."""
     with only_the_report() if as_json else nullcontext():
-        config, choice = load_run(run, overrides, checkpoint, extra_choice="none")
-        report = run_scoring(config, choice, ema, split)
+        report = run_scoring(*load_stored(Wanted(run, checkpoint, ema), overrides), split)
     if as_json and os.environ.get("RANK", "0") == "0":
         print(json.dumps(report, indent=2), flush=True)
 
@@ -91,8 +91,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a run's weights as a PEFT adapter or a Transformers folder. It needs no GPU and no ranks."""
-    config, choice = load_run(run, overrides, checkpoint)
-    run_export(config, out.resolve(), choice, ema, merge, precision)
+    run_export(*load_stored(Wanted(run, checkpoint, ema), overrides), out.resolve(), merge, precision)
 
 
 def main() -> None:

@@ -23,7 +23,17 @@ Checked = TypeVar("Checked", bound=BaseModel)
 
 def load_config(path: Path, overrides: Sequence[str], find_schema: FindSchema) -> RunConfig:
     settings, origins = _read_yaml(path)
-    settings = follow_run_folder(settings, path)
+    return build_config(follow_run_folder(settings, path), origins, path, overrides, find_schema)
+
+
+def build_config(
+    settings: dict[str, Any],
+    origins: dict[Key, str],
+    path: Path,
+    overrides: Sequence[str],
+    find_schema: FindSchema,
+) -> RunConfig:
+    """`settings` came from `path`, and `origins` says from which line, where that is known."""
     for override in overrides:
         origins[_apply_override(settings, override)] = f"override '{override}'"
 

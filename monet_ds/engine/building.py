@@ -47,8 +47,9 @@ def choose_precision(config: RunConfig) -> Precision:
     return "bf16" if has_bf16 else "fp32"
 
 
-def checked_settings(config: RunConfig) -> dict[str, Any]:
-    settings = build_deepspeed_config(config, distributed.world_size(), choose_precision(config) == "bf16")
+def checked_settings(config: RunConfig, any_ranks: bool) -> dict[str, Any]:
+    bf16 = choose_precision(config) == "bf16"
+    settings = build_deepspeed_config(config, distributed.world_size(), bf16, any_ranks)
     check_with_deepspeed(settings, config.deepspeed)
     return settings
 

@@ -15,28 +15,32 @@ _SHIPPED = next(path for path in (_PACKAGE / "ds_configs", _PACKAGE.parent / "ds
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
 
-def accumulation_steps(train: TrainSection, world_size: int) -> int:
+def accumulation_steps(train: TrainSection, world_size: int, any_ranks: bool) -> int:
+    """With `any_ranks`, a step's last micro-batches may be short, which wastes time but changes no result."""
     rows_a_pass = train.micro_batch_size * world_size
-    if train.global_batch_size % rows_a_pass:
-        larger = (train.global_batch_size // rows_a_pass + 1) * rows_a_pass
+    passes = -(-train.global_batch_size // rows_a_pass)
+    if train.global_batch_size % rows_a_pass and not any_ranks:
         raise UserError(
             f"train.global_batch_size ({train.global_batch_size}) must be a multiple of "
             f"train.micro_batch_size ({train.micro_batch_size}) times the number of ranks ({world_size}). "
-            f"Set it to {larger}, for example."
+            f"Set it to {passes * rows_a_pass}, for example."
         )
-    return train.global_batch_size // rows_a_pass
+    return passes
 
 
-def build_deepspeed_config(config: RunConfig, world_size: int, bf16: bool) -> dict[str, Any]:
+def build_deepspeed_config(
+    config: RunConfig, world_size: int, bf16: bool, any_ranks: bool = False
+) -> dict[str, Any]:
     path = _find(config.deepspeed)
     settings = _without_auto(_merge(read_json_object(path), config.deepspeed_overrides))
     source = f"{path} with deepspeed_overrides" if config.deepspeed_overrides else str(path)
 
     train = config.train
+    passes = accumulation_steps(train, world_size, any_ranks)
     decided = {
         "train_batch_size": (train.global_batch_size, "train.global_batch_size"),
         "train_micro_batch_size_per_gpu": (train.micro_batch_size, "train.micro_batch_size"),
-        "gradient_accumulation_steps": (accumulation_steps(train, world_size), "the batch sizes"),
+        "gradient_accumulation_steps": (passes, "the batch sizes"),
         "gradient_clipping": (config.optimizer.max_grad_norm, "optimizer.max_grad_norm"),
         "bf16.enabled": (bf16, "train.precision"),
         "fp16.enabled": (False, "train.precision"),
@@ -45,6 +49,7 @@ def build_deepspeed_config(config: RunConfig, world_size: int, bf16: bool) -> di
         _require(source, key, _lookup(settings, key), value, decided_by)
         section, _, name = key.rpartition(".")
         settings = _merge(settings, {section: {name: value}} if section else {name: value})
+    settings["train_batch_size"] = passes * train.micro_batch_size * world_size  # as DeepSpeed counts it
     _check_optimizer(settings.pop("optimizer", {}), config, source)
     _check_scheduler(settings.pop("scheduler", {}), config, source)
     settings.pop("checkpoint", None)  # the run config's section of that name decides

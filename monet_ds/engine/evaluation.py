@@ -1,14 +1,16 @@
 """Scoring held-out sets: each row once, with the same noise every time."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
 from monet_ds import distributed
-from monet_ds.config.data import UNNAMED, Split
+from monet_ds.config.data import UNNAMED
 from monet_ds.config.schema import RunConfig
 from monet_ds.engine.feed import Feed
 from monet_ds.engine.randomness import fixed_randomness
@@ -84,9 +86,13 @@ class Evaluator:
         return total
 
 
-def save_rows(folder: RunFolder, split: Split, step: int | None, scores: Scores) -> None:
-    """Every rank must call this."""
+def save_rows(folder: RunFolder, name: str, scored: Mapping[str, Any], scores: Scores, replace: bool) -> None:
+    """`scored` says of which weights. Every rank must call this."""
+
+    def write() -> Path:
+        numbered = (f"results/{name}{f'-{number}' * (not replace)}.json" for number in itertools.count(1))
+        file = next(file for file in numbered if replace or not (folder.path / file).exists())
+        return folder.write_report(file, {**scored, "metrics": scores.metrics, "rows": scores.rows})
+
     if scores.rows:
-        name = f"results/{split}-{'final' if step is None else f'step-{step}'}.json"
-        content = {"step": step, "metrics": scores.metrics, "rows": scores.rows}
-        say(f"Each row's scores: {distributed.on_first_rank(lambda: folder.write_report(name, content))}")
+        say(f"Each row's scores: {distributed.on_first_rank(write)}")

@@ -3,40 +3,32 @@
 from pathlib import Path
 
 from monet_ds.config.schema import Precision, RunConfig
+from monet_ds.config.stored_runs import UNTRAINED, Wanted
 from monet_ds.engine.building import DTYPES
-from monet_ds.engine.checkpoints.changes import check_same_model
-from monet_ds.engine.pretrained import open_source
 from monet_ds.engine.randomness import seed_all
 from monet_ds.engine.recipe import Recipe
+from monet_ds.engine.sources import open_own
 from monet_ds.engine.staging import staged_together
 from monet_ds.errors import UserError
-from monet_ds.files import writing
+from monet_ds.files import partial_path, writing
 from monet_ds.progress import say
 
 
-def check_destination(out: Path) -> None:
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise UserError(f"{out} already exists. Choose another folder, or remove it.")
+def check_export(wanted: Wanted, out: Path) -> None:
+    if wanted.checkpoint == UNTRAINED:
+        raise UserError("--checkpoint: an export needs trained weights. Name best, last or a step.")
+    for path in (out, partial_path(out)):
+        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise UserError(f"{path} already exists. Choose another folder, or remove it.")
 
 
 def export_run(
-    config: RunConfig,
-    recipe: Recipe,
-    out: Path,
-    choice: str = "best",
-    ema: bool | None = None,
-    merge: bool = False,
-    precision: Precision | None = None,
+    config: RunConfig, recipe: Recipe, wanted: Wanted, out: Path, merge: bool, precision: Precision | None
 ) -> None:
-    check_destination(out)
-    ema = config.evaluates_ema if ema is None else ema
-    source = open_source(config.run_dir, choice, ema)
-    if source.saved:
-        check_same_model(config, recipe, source.saved)
-        dtype = DTYPES[precision or source.saved.manifest.layout.precision]
-    else:
-        dtype = DTYPES[precision] if precision else next(iter(source.weights.values())).read().dtype
+    source = open_own(config, recipe, wanted)
+    precision = precision or (source.saved.manifest.layout.precision if source.saved else None)
+    dtype = DTYPES[precision] if precision else next(iter(source.weights.values())).read().dtype
     seed_all(config.seed)  # for frozen weights that a recipe draws
     with staged_together(out) as partial, writing(f"to {partial}"):
         recipe.export(source.weights, dtype, merge, partial)
-    say(f"Exported {'the EMA' if ema else 'the weights'} of {source.path} to {out}.")
+    say(f"Exported {'the EMA' if source.is_ema else 'the weights'} of {source.path} to {out}.")

@@ -16,6 +16,7 @@ from monet_ds.engine.recipe import Backprop, Batch, Recipe
 from monet_ds.engine.targets import target_twins
 from monet_ds.engine.totals import Record, Totals, prefixed
 from monet_ds.errors import TrainingError
+from monet_ds.models.weights import named_buffers
 
 
 class Outcome(NamedTuple):
@@ -32,7 +33,7 @@ class Learner:
         self.model: nn.Module = engine.module.model
         self.masters = Masters(engine, self.model)
         self.ema: Ema | None = None
-        self._totals = Totals(recipe)
+        self._totals, self._has_buffers = Totals(recipe), bool(named_buffers(self.model))
 
     def start_ema(self) -> Ema | None:
         """At the present weights. A model with a target needs one, whatever the config says."""
@@ -41,6 +42,7 @@ class Learner:
         return self.ema
 
     def step(self, batches: Sequence[Batch], step: int, total_steps: int) -> Outcome:
+        buffers = {name: buffer.clone() for name, buffer in self._buffers().items()}
         tallies = self._accumulate(batches, step, total_steps)
         factor = schedule_factor(self.config.schedule, step, total_steps)
         rates = prefixed("lr", set_learning_rates(self.engine.optimizer, factor))
@@ -55,8 +57,13 @@ class Learner:
         problem = f"The {'loss' if means['loss'] is None else 'gradient'} of step {step} is not finite"
         if self.engine.was_step_applied():
             raise TrainingError(f"{problem}, yet DeepSpeed made the update. Use one of the shipped configs.")
+        for name, buffer in self._buffers().items():  # such as batch norm's statistics
+            buffer.copy_(buffers[name])
         suspects = [number for number, tally in enumerate(tallies) if not self._totals.is_finite(tally)]
         return Outcome(prefixed("train", {"loss": None, "grad_norm": None, "skipped": 1}), problem, suspects)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return named_buffers(self.model) if self._has_buffers else {}
 
     def _accumulate(self, batches: Sequence[Batch], step: int, total_steps: int) -> list[Tensor]:
         # One denominator for the whole global batch. DeepSpeed averages over ranks; undo that.

@@ -24,6 +24,7 @@ from monet_ds.engine.tracking import Trackers
 from monet_ds.engine.weights import load_weights, opened_on_first_rank
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import writing
+from monet_ds.models.weights import check_gathered
 from monet_ds.progress import progress, say
 
 
@@ -146,6 +147,8 @@ class Trainer:
         with staged_together(self.folder.final) as partial:
             with self._chosen_weights(), writing(f"to {partial}"):
                 self.learner.recipe.save(self.learner.model, partial)
+            distributed.wait_for_all()
+            distributed.on_first_rank(lambda: check_gathered(partial, self.learner.model))
             if "test" in self.evaluators:
                 self._test()
         say(f"Trained weights: {self.folder.final}\nMetrics: {self.folder.metrics}")
@@ -180,7 +183,8 @@ class Trainer:
         except NotFinite as error:
             remedy = "Lower optimizer.lr, or look at those rows." if step else "Check them and the weights."
             raise TrainingError(f"Step {step}: {error} {remedy}") from error
-        save_rows(self.folder, split, step, scores)
+        scored = {"step": step, "ema": self.config.evaluates_ema}
+        save_rows(self.folder, f"{split}-step-{step}", scored, scores, replace=True)
         return scores
 
     def _chosen_weights(self) -> AbstractContextManager[None]:

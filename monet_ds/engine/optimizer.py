@@ -52,6 +52,20 @@ def build_optimizer(
     return torch.optim.AdamW(param_groups, betas=settings.betas, eps=settings.eps, fused=True)
 
 
+def replay_cpu_steps(optimizer: Any, updates: int) -> None:
+    """DeepSpeed's CPU Adam keeps the betas' powers as running products, and does not save them.
+
+    After a jump it computes them anew, with other rounding, so take it through the steps on a dummy.
+    """
+    groups, dummy = optimizer.param_groups, torch.zeros(1)
+    dummy.grad = torch.zeros(1)
+    optimizer.param_groups = [groups[0] | {"params": [dummy]}]
+    for _ in range(updates):
+        optimizer.step()
+    optimizer.param_groups = groups
+    optimizer.state.pop(dummy, None)
+
+
 def schedule_factor(schedule: ScheduleSection, step: int, total_steps: int) -> float:
     """The share of the peak rate that update `step`, counted from 1, uses. No update is wasted at 0."""
     if step <= schedule.warmup_steps:

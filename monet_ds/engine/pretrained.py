@@ -2,65 +2,21 @@
 
 import shutil
 from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from monet_ds import distributed
-from monet_ds.config.schema import PretrainedSection
-from monet_ds.engine.checkpoints import store
-from monet_ds.engine.checkpoints.manifest import MANIFEST_FILE, PRETRAINED_FOLDER, Damaged, Saved
-from monet_ds.engine.checkpoints.reading import checkpoint_weights
+from monet_ds.engine.checkpoints.manifest import PRETRAINED_FOLDER
 from monet_ds.engine.learner import Learner
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
+from monet_ds.engine.sources import Source
 from monet_ds.engine.staging import staged_together
-from monet_ds.engine.weights import Match, load_weights, match_weights, opened_on_first_rank, some
+from monet_ds.engine.weights import Match, load_weights, match_weights, some
 from monet_ds.errors import UserError
-from monet_ds.models.weights import ADAPTER_FILE, Weight, open_weights, write_weights
+from monet_ds.models.weights import Weight, write_weights
 from monet_ds.progress import say
-
-
-class Source(NamedTuple):
-    path: Path
-    weights: Mapping[str, Weight]
-    saved: Saved | None = None
-
-
-def open_source(path: Path, choice: str, ema: bool) -> Source:
-    """A run, one of its checkpoints, a folder of safetensors files, or one such file. For every rank."""
-    run, saved = RunFolder(path), None
-    is_checkpoint, has_checkpoints, has_final, is_run = distributed.on_first_rank(
-        lambda: (
-            (path / MANIFEST_FILE).is_file(),
-            bool(store.stored_steps(run.checkpoints)),
-            run.final.is_dir(),
-            run.exists,
-        )
-    )
-    if is_checkpoint:
-        try:
-            saved = store.verified(path)
-        except Damaged as damage:
-            raise UserError(f"{path} is damaged: {damage}. Choose another checkpoint.") from damage
-    elif has_checkpoints or (is_run and not (has_final and choice in ("best", "last"))):
-        saved = store.choose(run.checkpoints, choice)
-    if saved is not None:
-        return Source(saved.folder, opened_on_first_rank(lambda: checkpoint_weights(saved, ema)), saved)
-
-    path = run.final if is_run else path
-    if ema:
-        raise UserError(f"{path} holds no EMA. Only a run's checkpoints do.")
-    return Source(path, opened_on_first_rank(lambda: open_weights(_weight_files(path))))
-
-
-def open_pretrained(settings: PretrainedSection | None) -> Source | None:
-    try:
-        return open_source(settings.path, settings.checkpoint, settings.ema) if settings else None
-    except UserError as error:
-        raise UserError(f"pretrained.path: {error}") from error
 
 
 def match_pretrained(recipe: Recipe, model: nn.Module, source: Source) -> Match:
@@ -118,14 +74,3 @@ def _as_stored(weight: Weight) -> Tensor:
     value = weight.read() if distributed.rank() == 0 else None
     dtype = distributed.from_first_rank(getattr(value, "dtype", None))
     return torch.empty(weight.shape, dtype=dtype, device="meta") if value is None else value
-
-
-def _weight_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise UserError(f"There is no file or folder at {path}.")
-    files = sorted([*path.glob("model*.safetensors"), *path.glob(ADAPTER_FILE)])
-    if not files:
-        raise UserError(f"{path} holds no run, no model*.safetensors and no {ADAPTER_FILE}.")
-    return files

@@ -1,7 +1,10 @@
 """From a checked config to a Trainer. Everything that can be wrong is found before weights load."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from monet_ds import distributed
-from monet_ds.config.schema import RunConfig
+from monet_ds.config.schema import RunConfig, TrainSection
 from monet_ds.engine import building
 from monet_ds.engine.best import check_metric
 from monet_ds.engine.checkpoints import store
@@ -16,10 +19,11 @@ from monet_ds.engine.learner import Learner
 from monet_ds.engine.loop import Trainer, is_over
 from monet_ds.engine.optimizer import check_group_names, compile_cpu_optimizer
 from monet_ds.engine.performance import Meter
-from monet_ds.engine.pretrained import open_pretrained, start_from
+from monet_ds.engine.pretrained import start_from
 from monet_ds.engine.randomness import seed_rank
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
+from monet_ds.engine.sources import open_pretrained
 from monet_ds.engine.totals import Totals
 from monet_ds.engine.tracking import Trackers, check_tracking
 from monet_ds.progress import say
@@ -27,11 +31,13 @@ from monet_ds.progress import say
 
 def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer | None:
     """None if the run has already finished."""
-    settings, precision = building.checked_settings(config), building.choose_precision(config)
+    folder, precision = RunFolder(config.run_dir), building.choose_precision(config)
+    # A new run can still choose a batch size that suits its ranks. One under way cannot.
+    is_under_way = distributed.on_first_rank(lambda: bool(store.stored_steps(folder.checkpoints)))
+    settings = building.checked_settings(config, any_ranks=is_under_way)
     check_group_names(config.optimizer, recipe.group_names)
     check_tracking(config)
     Totals(recipe)  # checks the names
-    folder = RunFolder(config.run_dir)
     distributed.on_first_rank(folder.check_usable)
     if offloads_optimizer(settings):
         say("Preparing DeepSpeed's CPU optimiser. The first time, compiling it takes a minute or two.")
@@ -55,16 +61,11 @@ def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer | None:
             return None
         say(f"Continuing from step {state.step} of {feed.total_steps}.")
     else:
-        source = open_pretrained(config.pretrained)
+        source = open_pretrained(config, recipe)
         state, run_id = Progress(), distributed.on_first_rank(lambda: folder.start(config))
 
     trackers = Trackers(config, run_id, state.step if saved else None)
-    train = config.train
-    say(
-        f"{building.describe_layout(config, settings)}, {train.global_batch_size} rows a step "
-        f"({distributed.world_size()} x {train.micro_batch_size} x "
-        f"{settings['gradient_accumulation_steps']} accumulated)"
-    )
+    say(f"{building.describe_layout(config, settings)}, {_describe_batch(config.train, settings)}")
     try:
         model = building.build_model(config, recipe, settings)
         learner = Learner(config, recipe, building.training_engine(config, recipe, model, settings))
@@ -80,6 +81,14 @@ def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer | None:
     saver = CheckpointSaver(learner, feed, folder, run_id, identity, saved)
     meter = Meter(recipe, model, config.tracking.peak_tflops, bf16=precision == "bf16")
     return Trainer(config, learner, feed, evaluators, folder, saver, trackers, meter, state)
+
+
+def _describe_batch(train: TrainSection, settings: Mapping[str, Any]) -> str:
+    room = "room for " * (settings["train_batch_size"] > train.global_batch_size)
+    factors = (
+        f"{distributed.world_size()} x {train.micro_batch_size} x {settings['gradient_accumulation_steps']}"
+    )
+    return f"{train.global_batch_size} rows a step ({room}{factors} accumulated)"
 
 
 def _rewind(folder: RunFolder, config: RunConfig, saved: Saved) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from monet_ds.config.schema import RunConfig, WandbSection
 from monet_ds.engine.totals import Record
 from monet_ds.errors import UserError
 from monet_ds.progress import say
+
+_SECONDS_TO_CLOSE_AFTER_FAILURE = 3
 
 
 class _Tracker(Protocol):
@@ -46,8 +49,10 @@ class Trackers:
         self._each(lambda tracker: tracker.log(step, values))
 
     def close(self, has_failed: bool) -> None:
-        self._each(lambda tracker: tracker.close(has_failed))
-        self._open.clear()
+        """An upload can take minutes. After a failure, the other ranks are waiting to hear of it."""
+        closing = threading.Thread(target=self._each, args=[lambda each: each.close(has_failed)], daemon=True)
+        closing.start()
+        closing.join(_SECONDS_TO_CLOSE_AFTER_FAILURE if has_failed else None)
 
     def _each(self, action: Callable[[_Tracker], None]) -> None:
         for tracker in list(self._open):

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from monet_ds.errors import UserError
+from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import write_json, writing
 
 WEIGHTS_FILE = "model.safetensors"
@@ -26,17 +26,19 @@ class Weight(NamedTuple):
     read: Callable[[], Tensor]
 
 
-def open_weights(files: Iterable[Path], remedy: str = "Fetch it again.") -> dict[str, Weight]:
-    """From the files' headers alone."""
+def open_weights(
+    files: Iterable[Path], remedy: str = "Fetch it again.", hold: bool = False
+) -> dict[str, Weight]:
+    """From the files' headers alone. With `hold` they stay open, and so readable after they are deleted."""
     weights, found_in = {}, dict[str, Path]()
     for file in files:
         try:
-            with safe_open(file, "pt") as stored:
-                for name in stored.keys():  # noqa: SIM118 (not a dict)
-                    if found_in.setdefault(name, file) != file:
-                        raise UserError(f"{found_in[name]} and {file} both hold {name}. Keep one of them.")
-                    shape = tuple(stored.get_slice(name).get_shape())
-                    weights[name] = Weight(shape, partial(_read, file, name))
+            stored = safe_open(file, "pt")
+            for name in stored.keys():  # noqa: SIM118 (not a dict)
+                if found_in.setdefault(name, file) != file:
+                    raise UserError(f"{found_in[name]} and {file} both hold {name}. Keep one of them.")
+                read = partial(stored.get_tensor, name) if hold else partial(_read, file, name)
+                weights[name] = Weight(tuple(stored.get_slice(name).get_shape()), read)
         except (SafetensorError, OSError) as error:
             raise UserError(f"{file} is missing or damaged ({error}). {remedy}") from error
     return weights
@@ -94,6 +96,22 @@ def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
         save_file(on_cpu, path, metadata={"format": "pt", "monet_ds_version": str(FORMAT_VERSION)})
         with suppress(OSError):  # safetensors would let only the owner read it, whatever the umask
             path.chmod(path.parent.stat().st_mode & 0o666)
+    written = {name: weight.shape for name, weight in open_weights([path], "Check the disk.").items()}
+    if written != {name: tuple(tensor.shape) for name, tensor in tensors.items()}:
+        raise TrainingError(f"{path} does not hold what was written to it. Check the disk.")
+
+
+def check_gathered(folder: Path, model: nn.Module) -> None:
+    """Under ZeRO-3 a parameter that is saved as it stands is an empty placeholder."""
+    if any(getattr(tensor, "ds_numel", tensor.numel()) == 0 for tensor in named_tensors(model).values()):
+        return
+    for file in folder.rglob("*.safetensors"):
+        weights = open_weights([file], "Check the disk.")
+        if not weights or any(weight.shape == (0,) for weight in weights.values()):
+            raise TrainingError(
+                f"The recipe saved empty tensors in {file.name}. Its `save` must read each parameter under "
+                "deepspeed.zero.GatheredParameters. The last checkpoint has the weights."
+            )
 
 
 def _name_files(folder: Path, files: list[list[str]], single_file: str, total_size: int) -> None:

@@ -50,7 +50,7 @@ def test_saved_datasets(tmp_path):
     assert read_all(tmp_path / "one") == [train[5], train[2], train[7]]
     assert read_all(tmp_path / "both") == train.to_list()
     assert read_all({"path": tmp_path / "both", "split": "test"}) == test.to_list()
-    (held_out,), _ = held_out_sources({"x": SourceSection(path=tmp_path / "both")}, [])
+    (held_out,), _ = held_out_sources({"x": SourceSection(path=tmp_path / "both")}, "eval", [])
     assert [file.parent.name for file in held_out.files] == ["test"]
     with pytest.raises(UserError, match=r"no split 'tset'.*Did you mean 'test'"):
         read_all({"path": tmp_path / "both", "split": "tset"})

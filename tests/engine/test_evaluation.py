@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
@@ -118,7 +119,7 @@ def test_eval_counts_each_row_once_on_any_layout(unbroken, plain, ranks, argumen
 def test_test_mode_can_save_each_rows_scores(unbroken, config, run, plain):
     shutil.copytree(unbroken, run)
     command(2, "train", config, "mode=test", "eval.save_rows=true")
-    rows = json.loads((run / "results" / "eval-step-6.json").read_text())["rows"]
+    rows = json.loads((run / "results" / "eval-command-1.json").read_text())["rows"]
     model = new_model()
     model.load_state_dict(plain.weights[6])
     for name in ("far", "near"):
@@ -140,7 +141,10 @@ def test_test_mode_can_save_each_rows_scores(unbroken, config, run, plain):
         (["eval", "{run}", "--checkpoint", "5"], "Choose from the steps 2, 4, 6"),
         (["eval", "{run}", "--checkpoint", "newest"], "expected best, last or the number of a step"),
         (["eval", "{run}", "--split", "test"], "Set data.test"),
-        (["eval", "{run}/.."], "is not a run folder. Did you mean"),
+        (["eval", "{run}/.."], "is not a run folder or a checkpoint. Did you mean"),
+        (["eval", "{config}", "pretrained.path={run}", "--checkpoint", "5"], "no checkpoint of step 5"),
+        (["eval", "{run}", "pretrained.path={run}"], "pretrained was null and is now set"),
+        (["eval", "{run}", "--checkpoint", "none", "--ema"], "has no EMA"),
         (["export", "{run}", "{run}/final"], "already exists"),
         (["export", "{run}", "{config}.out", "seed=1"], "seed was 42 and is now 1"),
     ],
@@ -175,3 +179,18 @@ def test_a_debug_run_takes_a_few_rows_tracks_nothing_and_leaves_the_real_run(int
     assert len(json.loads((debug / "results" / "eval-step-1.json").read_text())["rows"]) == 6
     assert not list(tmp_path.rglob("wandb"))
     assert (interrupted / "metrics.jsonl").read_text() == log
+
+
+@slow
+def test_a_checkpoint_is_scored_outside_its_run_and_even_if_it_is_pruned_meanwhile(unbroken, plain, tmp_path):
+    kept = shutil.copytree(unbroken / "checkpoints" / "step-000004", tmp_path / "kept")
+    hooks = [partial(faults.remove_while_the_model_is_built, kept)]
+    loss = score_sets(plain.weights[4], near=ROWS["near"][:3], far=ROWS["far"][:3])["loss"]
+    assert f"loss {loss:.4f}" in command(1, "eval", kept, "debug=true", "debug_rows=3", hooks=hooks)
+
+
+@slow
+def test_an_export_removes_nothing_that_it_did_not_write(unbroken, tmp_path):
+    notes = write_jsonl(tmp_path / "out.partial" / "notes.jsonl", [{}])
+    assert "out.partial already exists" in failure(2, 1, "export", unbroken, tmp_path / "out")
+    assert notes.exists()

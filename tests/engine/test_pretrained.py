@@ -51,6 +51,10 @@ def test_some_tensors_load_into_the_shards_and_the_run_outlives_their_files(
     assert_same_weights(load_file(tmp_path / "out" / "model.safetensors"), final_weights(run))
     assert torch.equal(final_weights(run)["stem.weight"], given["stem.weight"])
 
+    (kept,) = (run / "checkpoints" / "pretrained").iterdir()
+    kept.write_bytes(kept.read_bytes()[:-4] + bytes(4))
+    assert "pretrained/model.safetensors does not match its checksum" in failure(2, 1, "eval", run)
+
 
 @pytest.mark.parametrize(
     ("states", "step", "overrides"),

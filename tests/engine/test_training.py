@@ -12,7 +12,7 @@ from monet_ds.engine.ema import momentum
 from tests.support import faults
 from tests.support.launching import CAN_OFFLOAD, ROOT, read_metrics
 from tests.support.ranks import command, failure
-from tests.support.twin_runs import ROWS, PlainRun, assert_same_run, new_model, write_project
+from tests.support.twin_runs import ROWS, PlainRun, assert_same_run, final_weights, new_model, write_project
 
 slow = pytest.mark.slow
 SHIPPED = sorted(
@@ -149,3 +149,11 @@ def test_a_recipe_is_found_by_its_entry_point(config, run, unbroken, tmp_path):
     assert_same_run(run, unbroken)
     assert "Did you mean 'my_twins'?" in failure(2, 1, "train", config, "recipe=my_twin", hooks=hooks)
     assert json.loads(command(1, "data", "check", config, "--json"))["kept"] == 31
+
+
+@slow
+def test_a_skipped_step_leaves_the_buffers_as_they_were(tmp_path, run):
+    rows = spoiled(15, x=[None] * 4)
+    command(1, "train", write_project(tmp_path, train=rows), "twins.extras=true", "train.max_steps=3")
+    trained = [*rows[:12], *(rows * 2)[24:36]]
+    assert final_weights(run)["seen"].item() == pytest.approx(sum(sum(row["x"]) for row in trained), rel=1e-5)

@@ -15,6 +15,8 @@ class TwinsSection(Section):
     width: int = 7
     dropout: float = 0.0
     noise: float = 0.3
+    extras: bool = False
+    """A scalar parameter, and a buffer that follows the data."""
 
 
 class TwinsRun(RunConfig):
@@ -56,6 +58,10 @@ class Twins(nn.Module):
         self.context_model.register_buffer("clock", torch.zeros(()))
         self.target_model = copy.deepcopy(self.context_model)
         self.dropout, self.head = nn.Dropout(settings.dropout), nn.Linear(5, 3)
+        if settings.extras:
+            self.head.scale = nn.Parameter(torch.tensor(1.0))
+            self.head.register_forward_hook(lambda head, _, logits: logits * head.scale)
+            self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, *, clean, noisy):
         features = self.context_model(self.stem(noisy.to(self.stem.weight.dtype)))
@@ -86,6 +92,8 @@ class TwinsRecipe(Recipe):
     def loss(self, model, batch, backprop):
         if backprop:
             model.context_model.clock.fill_(backprop.step / backprop.total_steps)
+            if self.config.twins.extras:
+                model.seen += batch.inputs["clean"].sum()
         logits, distances = model(**batch.inputs)
         entropies = F.cross_entropy(logits, batch.labels, reduction="none")
         sums = {"label": entropies @ batch.weights + batch.costs.sum(), "match": distances @ batch.weights}

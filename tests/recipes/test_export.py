@@ -114,6 +114,45 @@ def test_another_base_is_noticed(lora_run, tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("source", ["", "final"])
+def test_a_restart_from_an_adapter_needs_its_alpha_and_its_base(lora_run, tmp_path, source):
+    other = store_in_bf16(write_causal_lm(tmp_path / "other", "llama", tied=True, spare_rows=1))
+    restart = [
+        "train",
+        lora_run.with_name("config.yaml"),
+        f"output_dir={tmp_path}/run",
+        f"pretrained.path={lora_run / source}",
+    ]
+    for change in ("lora.alpha=8", "lora.rank=2"):
+        assert "lora.rank=4 and lora.alpha=32. Set those, or merge it" in failure(2, 1, *restart, change)
+    assert "checkpoint.allow_changes" in failure(2, 1, *restart, f"model.path={other}")
+    command(2, *restart, "train.max_steps=1")
+    before = read_metrics(tmp_path / "run", "eval/loss")[0]
+    assert before == pytest.approx(read_metrics(lora_run, "eval/loss")[-1], rel=1e-6)
+
+
+@slow
+def test_pretrained_weights_do_not_reach_the_latent_teacher(tiny_qwen, tmp_path):
+    write_jsonl(tmp_path / "rows.jsonl", [make_row(tmp_path, 0, 1, 1)])
+    stored = load_file(tiny_qwen / "model.safetensors")
+    save_file(
+        {name: 3 * each for name, each in stored.items() if "mlp" in name}, tmp_path / "part.safetensors"
+    )
+    make_config(tmp_path, "latent", tiny_qwen)
+    scoring = [
+        "eval",
+        tmp_path / "config.yaml",
+        f"data.eval={tmp_path}/rows.jsonl",
+        f"pretrained.path={tmp_path}/part.safetensors",
+    ]
+    copy = shutil.copytree(tiny_qwen, tmp_path / "copy")
+    shared, apart = (
+        command(1, *scoring, "lora={}", *more).splitlines()[-1] for more in ([], [f"latent.teacher={copy}"])
+    )
+    assert "alignment" in shared and shared == apart
+
+
+@slow
 def test_a_run_without_checkpoints_is_exported_and_scored_from_its_final_folder(lora_run, tmp_path):
     """Earlier releases left such runs."""
     run = shutil.copytree(

@@ -48,3 +48,14 @@ def test_the_manuals_example_learns(tmp_path):
 def test_a_mistake_in_a_recipe_is_named(tmp_path, right, wrong, message):
     assert right in CODE
     assert message in failure(2, 1, *write_example(tmp_path, CODE.replace(right, wrong)), cwd=tmp_path)
+
+
+def test_a_save_that_does_not_gather_is_caught(tmp_path):
+    careless = """def save(self, model, folder):
+        from safetensors.torch import save_file
+        save_file(model.state_dict(), folder / "own.safetensors")
+    def loss"""
+    train = write_example(tmp_path, CODE.replace("def loss", careless))
+    sharded = "deepspeed_overrides.zero_optimization.stage3_param_persistence_threshold=0"
+    assert "saved empty tensors" in failure(1, 1, *train, sharded, "train.max_steps=1", cwd=tmp_path)
+    assert not (tmp_path / "run" / "final").exists()

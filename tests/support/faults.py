@@ -1,6 +1,7 @@
 """Hooks for `ranks.py` that bring about a real fault at a chosen point of a real run."""
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from monet_ds import distributed, lifeline
-from monet_ds.engine import evaluation, feed, learner, tracking
+from monet_ds.engine import building, evaluation, feed, learner, tracking
 from monet_ds.engine.checkpoints import deepspeed_io, saving
 
 
@@ -145,3 +146,11 @@ def flush_tensorboard():
     writers = []
     before(learner.Learner, "step", lambda *_: [each._writer.flush() for each in writers])
     before(tracking._TensorBoard, "log", lambda tracker, *_: writers.append(tracker))
+
+
+def stall_tracker():
+    before(tracking._TensorBoard, "close", lambda *_: stall())
+
+
+def remove_while_the_model_is_built(folder):
+    before(building, "build_model", lambda *_: shutil.rmtree(folder))

@@ -12,11 +12,19 @@ from monet_ds.engine.recipe import Recipe
 from monet_ds.errors import UserError
 from monet_ds.progress import say
 
-# The stored tensors would not fit, or the position would mean something else.
-_NEVER_ALLOWED = ("recipe", "mode", "lora", "lora.rank", "lora.targets", "pretrained")
+# The stored tensors would not fit, or the change could have no effect.
+_OTHER_ADAPTERS = {"lora", "lora.rank", "lora.targets"}
+_OTHER_START = {"pretrained", "pretrained.path", "pretrained.checkpoint", "pretrained.ema"}
+_NEVER_ALLOWED = {"recipe", "mode", *_OTHER_ADAPTERS, *_OTHER_START}
+# These change how a run learns, and not what a score means.
+_KEEP_THE_BEST = (
+    *("optimizer.", "schedule.", "train.", "lora.dropout", "ema.start", "ema.end", "data.shuffle"),
+    *("data.mixing", "data.cycle", "data.skip_ratio", "data.modality_weights", "data.buckets"),
+)
 _RESTART = (
     "To start a new run from these weights, set pretrained.path to this folder and choose another output_dir."
 )
+_MERGE = "To train other adapters on this result, name its `monet-ds export --merge` as model.path."
 
 
 def identify(
@@ -33,7 +41,7 @@ def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) 
     manifest, then = saved.manifest, saved.manifest.identity
     changes = _setting_changes(config, then, now) | _origin_changes(then.origins, now.origins)
     if then.held_out != now.held_out:
-        changes["held_out"] = "the rows of data.eval differ, so the best score starts anew"
+        changes["held_out"] = "the rows of data.eval differ"
     # The stream names its options too, which would repeat the settings.
     lines = [line for line in feed.changes_since(manifest.data) if line.startswith("source ") or not changes]
     feed.load_state_dict(manifest.data)
@@ -52,7 +60,8 @@ def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) 
     lines = [*changes.values(), *lines]
     heading = f"The run in {config.run_dir} has changed since step {step}:"
     if changes.keys() & _NEVER_ALLOWED:
-        raise UserError("\n  ".join([heading, *lines]) + f"\nIt cannot go on like that. {_RESTART}")
+        remedy = _MERGE if changes.keys() & _OTHER_ADAPTERS else _RESTART
+        raise UserError("\n  ".join([heading, *lines]) + f"\nIt cannot go on like that. {remedy}")
     if total < step:
         raise UserError(
             f"The run in {config.run_dir} is at step {step}, but would now end at step {total}. {_RESTART}"
@@ -64,7 +73,8 @@ def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) 
         say("\n  ".join([heading, *lines]))
 
     state = manifest.progress.model_copy()
-    if changes.keys() & {"held_out", "eval.metric", "eval.better", "ema.evaluate"}:
+    if state.best and not all(key.startswith(_KEEP_THE_BEST) for key in changes):
+        say("Scores are no longer comparable, so the best starts anew.")
         state.best, state.evaluations_without_gain, state.evaluated_step = None, 0, None
     return state
 
@@ -76,8 +86,19 @@ def check_same_model(config: RunConfig, recipe: Recipe, saved: Saved) -> None:
     changes = {
         key: line
         for key, line in _setting_changes(config, then, now).items()
-        if key in ("recipe", "seed", "lora", "lora.rank", "lora.alpha", "lora.targets")
-    } | _origin_changes(then.origins, now.origins)
+        if key in {"recipe", "lora.alpha", *_OTHER_ADAPTERS, *_OTHER_START}
+        or (key == "seed" and not recipe.bases)  # the recipe may draw its frozen weights
+    }
+    _refuse_other_model(config, saved, changes | _origin_changes(then.origins, now.origins))
+
+
+def check_same_base(config: RunConfig, recipe: Recipe, saved: Saved) -> None:
+    """For a start from another run's weights, which leave out those that it kept frozen."""
+    changes = _origin_changes(saved.manifest.identity.origins, _origins(recipe))
+    _refuse_other_model(config, saved, {key: line for key, line in changes.items() if key == "model.path"})
+
+
+def _refuse_other_model(config: RunConfig, saved: Saved, changes: Mapping[str, str]) -> None:
     if changes and not config.checkpoint.allow_changes:
         heading = f"{saved.folder} was trained as another model:"
         remedy = "Undo that, or go on regardless with checkpoint.allow_changes=true."

@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import shutil
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -62,6 +63,9 @@ def collect_states(engine: Any, folder: Path) -> dict[Path, Any]:
             str(folder), DEEPSPEED_FOLDER, save_latest=False, exclude_frozen_parameters=True
         )
     states, deferred.states = deferred.states, {}
+    for state in states.values():
+        for shapes in state.get("param_shapes") or ():  # the converter cannot take a ZeRO-2 scalar
+            shapes.update({name: torch.Size([1]) for name, shape in shapes.items() if not shape})
     return states
 
 
@@ -88,7 +92,8 @@ def master_weights(saved: Saved) -> dict[str, Weight]:
 
 def convert_to_universal(saved: Saved, out: Path) -> None:
     """`out` lies beside the checkpoint."""
-    is_large = sum(file.size for file in saved.manifest.files.values()) > BYTES_WORTH_WORKERS
+    size = sum(file.size for name, file in saved.manifest.files.items() if name.startswith(DEEPSPEED_FOLDER))
+    is_large = size > BYTES_WORTH_WORKERS
     cores = default_workers() * ranks_on_node() if is_large else 1  # the node's other ranks only wait
     arguments = argparse.Namespace(
         input_folder=f"{saved.folder.name}/{DEEPSPEED_FOLDER}",
@@ -103,9 +108,10 @@ def convert_to_universal(saved: Saved, out: Path) -> None:
         with _reading(out.parent), _silence(), _forking():
             ds_to_universal.main(arguments)
     except (OSError, RuntimeError) as error:  # torch reports a failed write as either
+        free = shutil.disk_usage(out.parent).free / 2**30
         raise UserError(
-            f"Converting {saved.folder} failed: {error}\nIt needs twice the checkpoint's size in free space. "
-            "The checkpoint is unchanged."
+            f"Converting {saved.folder} failed: {error}\nThe checkpoint is unchanged, and resumes on its own "
+            f"layout. Converting takes up to {2 * size / 2**30:.1f} GiB, and {free:.1f} GiB are left."
         ) from error
 
 

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from monet_ds.config.schema import Precision
+from monet_ds.config.stored_runs import MANIFEST_FILE
 from monet_ds.errors import UserError
 from monet_ds.files import write_text
 
 VERSION = 1
-MANIFEST_FILE = "checkpoint.json"
 DEEPSPEED_FOLDER = "deepspeed"
 PRETRAINED_FOLDER = "pretrained"
 """Beside the checkpoints: the frozen tensors that came from `pretrained.path`, stored once."""
@@ -80,8 +80,11 @@ class Manifest(BaseModel):
     """The shape of each that trains."""
     ema_twins: dict[str, str] | None
     """None without an EMA. See `target_twins`."""
-    has_pretrained: bool
     files: dict[str, StoredFile]
+    """From the checkpoint's folder, so those of PRETRAINED_FOLDER start with `../`."""
+
+    def pretrained_files(self) -> dict[str, StoredFile]:
+        return {name: file for name, file in self.files.items() if name.startswith("../")}
 
 
 class Saved(NamedTuple):

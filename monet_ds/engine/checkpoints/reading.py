@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from monet_ds.engine.checkpoints.deepspeed_io import master_weights
-from monet_ds.engine.checkpoints.manifest import PRETRAINED_FOLDER, Saved, rank_file
+from monet_ds.engine.checkpoints.manifest import Saved, rank_file
 from monet_ds.errors import UserError
 from monet_ds.models.weights import Weight, open_weights
 
@@ -27,18 +27,11 @@ def checkpoint_weights(saved: Saved, ema: bool) -> dict[str, Weight]:
 
 
 def pretrained_weights(saved: Saved) -> dict[str, Weight]:
-    if not saved.manifest.has_pretrained:
-        return {}
-    folder, remedy = saved.folder.parent / PRETRAINED_FOLDER, "Restore it from a copy."
-    files = sorted(folder.glob("*.safetensors"))
-    index = folder / "model.safetensors.index.json"
-    if not files or (index.exists() and len(files) != int(files[0].stem.rpartition("-")[2])):
-        raise UserError(f"{folder}, which holds the run's frozen weights, is not whole. {remedy}")
-    return open_weights(files, remedy)
+    return open_weights((saved.folder / name).resolve() for name in saved.manifest.pretrained_files())
 
 
 def rank_weights(saved: Saved, rank: int, part: str) -> dict[str, Weight]:
-    stored = open_weights([saved.folder / rank_file(rank)], "Choose another checkpoint.")
+    stored = open_weights([saved.folder / rank_file(rank)], "Choose another checkpoint.", hold=True)
     return {
         name.removeprefix(f"{part}/"): each for name, each in stored.items() if name.startswith(f"{part}/")
     }

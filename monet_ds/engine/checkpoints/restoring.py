@@ -8,6 +8,7 @@ from monet_ds.engine.checkpoints.manifest import Layout, Saved
 from monet_ds.engine.checkpoints.reading import averaged_weights, pretrained_weights, rank_weights
 from monet_ds.engine.checkpoints.saving import layout_of
 from monet_ds.engine.learner import Learner
+from monet_ds.engine.optimizer import replay_cpu_steps
 from monet_ds.engine.randomness import seed_rank, set_random_state
 from monet_ds.engine.staging import scratch_folder
 from monet_ds.engine.weights import load_weights, match_weights, opened_on_first_rank, some
@@ -34,6 +35,9 @@ def restore(learner: Learner, saved: Saved) -> None:
         _load_converted(learner, saved)
     else:  # Adam has no state yet, and the converter needs it
         load_weights(model, opened_on_first_rank(lambda: deepspeed_io.master_weights(saved)), learner.masters)
+
+    if now.offloads_optimizer:
+        replay_cpu_steps(learner.engine.optimizer.optimizer, manifest.progress.updates)
 
     buffers = rank_weights(saved, rank if then.ranks == now.ranks else 0, "buffer")
     for name, buffer in named_buffers(model).items():

@@ -55,6 +55,9 @@ class CheckpointSaver:
         self._learner, self._feed, self._folder = learner, feed, folder
         self._run_id, self._identity, self._last = run_id, identity, last
         self._settings = learner.config.checkpoint
+        self._pretrained_files = (
+            last.manifest.pretrained_files() if last else distributed.on_first_rank(self._describe_pretrained)
+        )
         self._saved_epoch, self._saved_at = feed.epochs_done, time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -112,8 +115,7 @@ class CheckpointSaver:
                 data=self._feed.state_dict(),
                 parameters=learner.masters.shapes(),
                 ema_twins=learner.ema.twins if learner.ema else None,
-                has_pretrained=(path.parent / PRETRAINED_FOLDER).is_dir(),
-                files=files,
+                files=files | self._pretrained_files,
             )
             distributed.on_first_rank(lambda: _mark_complete(Saved(partial, manifest)))
         return Saved(path, manifest)
@@ -133,6 +135,10 @@ class CheckpointSaver:
             name = rank_file(distributed.rank())
             own[name] = write_tensors(tensors, folder / name)
         return {name: file for files in distributed.from_every_rank(own) for name, file in files.items()}
+
+    def _describe_pretrained(self) -> dict[str, StoredFile]:
+        files = sorted((self._folder.checkpoints / PRETRAINED_FOLDER).glob("*.safetensors"))
+        return {f"../{PRETRAINED_FOLDER}/{file.name}": store.describe_file(file) for file in files}
 
     def _log_lines(self) -> int:
         return distributed.on_first_rank(self._folder.sync_log)

@@ -101,7 +101,8 @@ def choose(root: Path, choice: str) -> Saved:
             return newest
         choice = str(best.step)
 
-    remedy = f"Choose from the steps {', '.join(map(str, steps))}."
+    others = ", ".join(str(step) for step in steps if step != int(choice))
+    remedy = f"Choose from the steps {others}." if others else "There is no other."
     if int(choice) not in steps:
         raise UserError(f"{root} has no checkpoint of step {choice}. {remedy}")
     try:

@@ -33,7 +33,8 @@ class TeacherPlan:
         self.config = config
         checkpoint = Checkpoint(config.latent.teacher) if config.latent.teacher else student.checkpoint
         self.checkpoint = checkpoint
-        is_students_start = checkpoint.folder.samefile(student.checkpoint.folder)
+        # `pretrained.path` may replace what the student holds frozen.
+        is_students_start = checkpoint.folder.samefile(student.checkpoint.folder) and not config.pretrained
         self.shares_vision = is_students_start and not config.latent.train_vision
         self.skeleton: Skeleton | None = None
         if is_students_start and config.lora:

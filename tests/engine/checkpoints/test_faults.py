@@ -91,6 +91,13 @@ def test_one_ranks_error_ends_all_with_its_message(config, others):
     assert printed.rstrip().endswith("ValueError: this rank's own bug")
 
 
+def test_an_error_does_not_wait_for_a_tracker_to_upload(config):
+    hooks = [faults.stall_tracker, faults.InStep(3, faults.crash, rank=0)]
+    codes, printed = Job(2, "train", config, "tracking.tensorboard=true", hooks=hooks).wait(60)
+    assert codes == [1, 1]
+    assert "this rank's own bug" in printed
+
+
 def test_a_killed_rank_ends_one_that_is_blocked(config):
     hooks = [faults.InStep(3, KILL, rank=1), faults.InStep(3, faults.stall, rank=0)]
     assert Job(2, "train", config, hooks=hooks).wait(60).codes == [1, -signal.SIGKILL]

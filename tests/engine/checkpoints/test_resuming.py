@@ -63,6 +63,34 @@ def test_another_layout_keeps_the_curve_the_groups_settings_and_the_average(tmp_
     assert all(name.startswith("step-") for name in stored(run))
 
 
+@needs_compiler
+def test_the_cpu_optimisers_bias_correction_continues_bit_for_bit(config, run, tmp_path):
+    """Its rounding differs only after a dozen steps."""
+    overrides = ["deepspeed=zero3_offload", "train.max_steps=24", "data.eval=null", "checkpoint.every=null"]
+    command(1, "train", config, *overrides, f"output_dir={tmp_path / 'unbroken'}")
+    for stop in (13, 99):
+        command(1, "train", config, *overrides, hooks=faults.stop_after(stop, run))
+    assert_same_run(run, tmp_path / "unbroken")
+
+
+def test_a_scalar_parameter_converts_from_zero2(config, run, tmp_path):
+    overrides = ["deepspeed=zero2", "twins.extras=true", "ema.evaluate=true"]
+    command(1, "train", config, *overrides, f"output_dir={tmp_path / 'unbroken'}")
+    command(2, "train", config, *overrides, hooks=faults.stop_after(3, run))
+    command(1, "train", config, *overrides)
+    scale, expected = (final_weights(each)["head.scale"] for each in (run, tmp_path / "unbroken"))
+    assert scale.item() == pytest.approx(expected.item(), rel=1e-5) != 1
+    command(1, "export", run, tmp_path / "out", "--no-ema")
+
+
+def test_a_run_under_way_takes_ranks_that_do_not_divide_its_batch(interrupted, config, plain, tmp_path):
+    assert "room for 3 x 3 x 2" in command(3, "train", config, "train.micro_batch_size=3")
+    plain.assert_followed_by(interrupted)
+    assert "must be a multiple" in failure(
+        2, 3, "train", config, "train.micro_batch_size=3", f"output_dir={tmp_path}/new"
+    )
+
+
 def test_a_run_that_stopped_before_its_first_step_continues_on_another_layout(config, run, plain):
     run.mkdir()
     (run / "STOP").touch()
@@ -126,7 +154,7 @@ def test_changes_are_named_and_refused_and_change_nothing(interrupted, config, t
         "  seed was 42 and is now 1",
         "  optimizer.groups.head.lr was 0.02 and is now 0.1",
         "  twins.noise was 0.3 and is now 0.0",
-        "  the rows of data.eval differ, so the best score starts anew",
+        "  the rows of data.eval differ",
         f"  source 'train': {tmp_path}/train.jsonl has changed",
         "  the run had 6 steps and now has 12 (train.epochs), which reshapes its schedule",
     ]
@@ -138,13 +166,13 @@ def test_changes_are_named_and_refused_and_change_nothing(interrupted, config, t
 
 
 def test_an_allowed_change_takes_effect(interrupted, config, unbroken):
-    changes = ["optimizer.groups.head.lr=0", "eval.metric=near/loss", "checkpoint.allow_changes=true"]
+    changes = ["optimizer.groups.head.lr=0", "twins.noise=3", "checkpoint.allow_changes=true"]
     assert "optimizer.groups.head.lr was 0.02 and is now 0.0" in command(2, "train", config, *changes)
     assert read_metrics(interrupted, "train/lr/head")[3:] == [pytest.approx(0.01), 0, 0]
     assert read_metrics(interrupted, "train/lr/encoder") == read_metrics(unbroken, "train/lr/encoder")
-    # The new metric is worse than the old one's best, which must no longer count.
-    assert read_metrics(interrupted, "best/value")[-1] == read_metrics(interrupted, "eval/near/loss")[-1]
-    assert read_metrics(interrupted, "best/value")[-1] > read_metrics(unbroken, "best/value")[1]
+    # More noise makes the loss worse than the old best, which must no longer count.
+    old, new = read_metrics(unbroken, "best/value")[1], read_metrics(interrupted, "best/value")[-1]
+    assert old < new == read_metrics(interrupted, "eval/loss")[-1]
 
 
 @pytest.mark.parametrize(

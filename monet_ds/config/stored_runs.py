@@ -1,0 +1,60 @@
+"""Which stored weights a command means, and the config that goes with them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from monet_ds.config.fields import checkpoint_choice
+from monet_ds.config.loader import FindSchema, build_config, load_config
+from monet_ds.config.moved import CONFIG_FILE, RUN_FILE
+from monet_ds.config.schema import RunConfig
+from monet_ds.errors import UserError
+from monet_ds.files import read_json_object
+
+MANIFEST_FILE = "checkpoint.json"
+UNTRAINED = "none"
+"""In place of a checkpoint: the weights that a new run would start from."""
+
+
+class Wanted(NamedTuple):
+    path: Path
+    """A run folder or a checkpoint."""
+    checkpoint: str | None = None
+    ema: bool | None = None
+
+
+def load_run(wanted: Wanted, overrides: Sequence[str], find_schema: FindSchema) -> tuple[RunConfig, Wanted]:
+    """`wanted.path` may also be a config, which stands for its `output_dir`."""
+    path, choice = wanted.path.absolute(), wanted.checkpoint
+    if choice not in (None, UNTRAINED):
+        try:
+            checkpoint_choice(choice)
+        except ValueError as error:
+            raise UserError(f"--checkpoint: {error}, got {choice!r}.") from error
+
+    if path.is_file():
+        config = load_config(path, overrides, find_schema)
+        path = config.run_dir
+    elif (path / RUN_FILE).is_file():
+        config = load_config(path / CONFIG_FILE, overrides, find_schema)
+    elif (path / MANIFEST_FILE).is_file():
+        if choice is not None:
+            raise UserError(f"{path} is a checkpoint already. Leave out --checkpoint, or name the run.")
+        config = _config_of_checkpoint(path, overrides, find_schema)
+    elif path.is_dir():
+        near = [run.parent for run in (*path.glob(f"*/{RUN_FILE}"), path.parent / RUN_FILE) if run.is_file()]
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise UserError(f"{path} is not a run folder or a checkpoint.{hint}")
+    else:
+        raise UserError(f"There is no run or config at {path}.")
+    return config, wanted._replace(path=path)
+
+
+def _config_of_checkpoint(path: Path, overrides: Sequence[str], find_schema: FindSchema) -> RunConfig:
+    """Its run's, which follows a move, or if it was copied out of the run, the one that it recorded."""
+    run = path.resolve().parent.parent
+    if (run / RUN_FILE).is_file() and path.resolve().parent.name == "checkpoints":
+        return load_config(run / CONFIG_FILE, overrides, find_schema)
+    settings = read_json_object(path / MANIFEST_FILE).get("identity", {}).get("settings", {})
+    settings.pop("checkpoint", None)
+    return build_config(settings, {}, path / MANIFEST_FILE, overrides, find_schema)

@@ -1,0 +1,131 @@
+"""Opening stored weights: a run's, one checkpoint's, or those of safetensors files. Every rank takes part."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from monet_ds import distributed
+from monet_ds.config.schema import RunConfig
+from monet_ds.config.stored_runs import MANIFEST_FILE, Wanted
+from monet_ds.engine.checkpoints import store
+from monet_ds.engine.checkpoints.changes import check_same_base, check_same_model
+from monet_ds.engine.checkpoints.manifest import Damaged, Saved
+from monet_ds.engine.checkpoints.reading import checkpoint_weights
+from monet_ds.engine.recipe import Recipe
+from monet_ds.engine.run_folder import RunFolder
+from monet_ds.engine.weights import opened_on_first_rank
+from monet_ds.errors import UserError
+from monet_ds.files import read_json_object
+from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.models.weights import ADAPTER_FILE, Weight, open_weights
+from monet_ds.progress import say
+
+_UNSUPPORTED_LORA = ("use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
+
+
+class Source(NamedTuple):
+    path: Path
+    weights: Mapping[str, Weight]
+    is_ema: bool
+    saved: Saved | None = None
+
+    @property
+    def step(self) -> int | None:
+        return self.saved.manifest.progress.step if self.saved else None
+
+
+def open_own(config: RunConfig, recipe: Recipe, wanted: Wanted) -> Source:
+    """Weights that a run of this config has trained."""
+    ema = config.evaluates_ema if wanted.ema is None else wanted.ema
+    source = _open(wanted.path, wanted.checkpoint or "best", ema, final_is_ema=config.evaluates_ema)
+    if source.saved:
+        check_same_model(config, recipe, source.saved)
+    return source
+
+
+def open_pretrained(config: RunConfig, recipe: Recipe, wanted: Wanted | None = None) -> Source | None:
+    """`wanted` can choose another checkpoint of `pretrained.path`."""
+    if (settings := config.pretrained) is None:
+        return None
+    choice = (wanted.checkpoint if wanted else None) or settings.checkpoint
+    ema = settings.ema if wanted is None or wanted.ema is None else wanted.ema
+    try:
+        source = _open(settings.path, choice, ema, final_is_ema=False)
+        if source.saved:
+            _check_lora(config, source.path, source.saved.manifest.identity.settings["lora"])
+            check_same_base(config, recipe, source.saved)
+        elif recipe.bases:
+            distributed.on_first_rank(lambda: _check_adapter(config, recipe, source.path))
+    except UserError as error:
+        raise UserError(f"pretrained.path: {error}") from error
+    return source
+
+
+def _open(path: Path, choice: str, ema: bool, final_is_ema: bool) -> Source:
+    run, saved = RunFolder(path), None
+    is_checkpoint, has_checkpoints, has_final, is_run = distributed.on_first_rank(
+        lambda: (
+            (path / MANIFEST_FILE).is_file(),
+            bool(store.stored_steps(run.checkpoints)),
+            run.final.is_dir(),
+            run.exists,
+        )
+    )
+    if is_checkpoint:
+        try:
+            saved = store.verified(path)
+        except Damaged as damage:
+            raise UserError(f"{path} is damaged: {damage}. Choose another checkpoint.") from damage
+    elif has_checkpoints or (is_run and not has_final):
+        saved = store.choose(run.checkpoints, choice)
+    if choice.isdigit() and (saved is None or saved.manifest.progress.step != int(choice)):
+        raise UserError(f"{path} has no checkpoint of step {choice}.")
+    if saved is not None:
+        return Source(saved.folder, opened_on_first_rank(lambda: checkpoint_weights(saved, ema)), ema, saved)
+
+    path = run.final if is_run else path
+    if ema != final_is_ema:
+        raise UserError(f"{path} holds {'no' if ema else 'only the'} EMA, and there is no checkpoint.")
+    return Source(path, opened_on_first_rank(lambda: open_weights(_weight_files(path))), ema)
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise UserError(f"There is no file or folder at {path}.")
+    files = sorted([*path.glob("model*.safetensors"), *path.glob(ADAPTER_FILE)])
+    if not files:
+        raise UserError(f"{path} holds no run, no model*.safetensors and no {ADAPTER_FILE}.")
+    return files
+
+
+def _check_lora(config: RunConfig, path: Path, stored: Mapping[str, Any] | None) -> None:
+    """An adapter's tensors mean something else at another alpha."""
+    own = config.lora
+    if stored and (own is None or (own.rank, own.alpha) != (stored["rank"], stored["alpha"])):
+        raise UserError(
+            f"{path} is an adapter with lora.rank={stored['rank']} and lora.alpha={stored['alpha']:g}. Set "
+            "those, or merge it with `monet-ds export --merge` and name the result as model.path."
+        )
+
+
+def _check_adapter(config: RunConfig, recipe: Recipe, path: Path) -> None:
+    described = (path.parent if path.name == ADAPTER_FILE else path) / "adapter_config.json"
+    if not described.is_file():
+        return
+    adapter = read_json_object(described)
+    if used := [key for key in _UNSUPPORTED_LORA if adapter.get(key)]:
+        raise UserError(f"{described} sets {used[0]}. Merge it with PEFT, and name the result as model.path.")
+    _check_lora(config, path, {"rank": adapter.get("r", 8), "alpha": adapter.get("lora_alpha", 8)})
+
+    own, named = recipe.bases["model.path"], adapter.get("base_model_name_or_path")
+    if named == own.source:
+        return
+    problem = f"{path} is an adapter for {named}, but model.path is {own.source}"
+    if not (named and Path(named).is_dir()):
+        say(f"{problem}. Make sure that they are the same model.")
+    elif not config.checkpoint.allow_changes and (
+        Checkpoint(named).fingerprint()["weights"] != own.fingerprint()["weights"]
+    ):
+        raise UserError(f"{problem}. Set that, or go on regardless with checkpoint.allow_changes=true.")
