@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# With GPUs, set WORKERS=0 so that two tests do not share one.
+WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -15,7 +17,7 @@ demo: setup
 	$(BIN)/monet-ds demo $(ARGS)
 
 test: setup
-	$(BIN)/pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: setup
 	$(BIN)/pytest -q -m 'not slow' $(ARGS)

@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import IO, NoReturn
 
 import psutil
 
@@ -78,6 +78,8 @@ class _Lifeline:
         """Each rank also listens for the next one's heartbeat, which is how a lost node is noticed."""
         following, beats, silent_polls = (self._rank + 1) % self._ranks, 0, 0
         while not self._closed.wait(_POLL_SECONDS):
+            if death := self._death():
+                self._end(death, 1)
             try:
                 has_failed = self._store.check([_REPORTERS])
                 self._store.add(f"{_BEATS}/{self._rank}", 1)
@@ -87,8 +89,6 @@ class _Lifeline:
                 self._end(self._death() or f"error: rank {self._rank} has lost its connection to rank 0.", 1)
             if has_failed:
                 self._end("", 1)
-            if death := self._death():
-                self._end(death, 1)
             silent_polls = silent_polls + 1 if beats == earlier else 0
             if silent_polls >= SILENT_POLLS:
                 silence = f"has given no sign of life for {silent_polls * _POLL_SECONDS:.0f} s"
@@ -106,9 +106,10 @@ class _Lifeline:
     def _end(self, message: str, exit_code: int) -> NoReturn:
         """The first rank to come here reports, and all take its exit code."""
         self._ending.acquire()
+        report = _take_standard_error()
         try:
             if self._store.add(_REPORTERS, 1) == 1:
-                print(message, file=sys.stderr, flush=True)
+                print(message, file=report, flush=True)
                 self._store.set(_EXIT_CODE, str(exit_code))
             message = ""
             if _wait_until(lambda: self._store.check([_EXIT_CODE])):
@@ -118,12 +119,20 @@ class _Lifeline:
                 _wait_until(lambda: self._store.add(_LEFT, 0) == self._ranks)
         except RuntimeError:  # the store is gone
             if message:
-                print(message, file=sys.stderr, flush=True)
+                print(message, file=report, flush=True)
         finally:
             with suppress(OSError, RuntimeError):
                 sys.stdout.write("\x1b[?25h" * sys.stdout.isatty())  # a progress bar hides the cursor
                 sys.stdout.flush()
             os._exit(exit_code)
+
+
+def _take_standard_error() -> IO[str]:
+    """From here on, torch would fill it with warnings about the connections that the ranks close."""
+    taken = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    taken.write("\r\x1b[K" * taken.isatty())  # over a progress bar
+    return taken
 
 
 def is_alive(process: psutil.Process) -> bool:

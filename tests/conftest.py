@@ -42,3 +42,8 @@ def tiny_llada(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llada")
     write_llada(folder, TEXTS, width=32)
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    """The recipes' files take longest, and should not be left to one worker at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/recipes/", "tests/cli/")))

@@ -1,5 +1,7 @@
 """Putting a checkpoint's state into a new engine, of the same layout or another."""
 
+import time
+
 import torch
 
 from monet_ds import distributed
@@ -21,7 +23,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def restore(learner: Learner, saved: Saved) -> None:
     manifest, model, rank = saved.manifest, learner.model, distributed.rank()
-    then, now = manifest.layout, layout_of(learner)
+    started, then, now = time.monotonic(), manifest.layout, layout_of(learner)
     _check_same_model(learner, saved)
     if frozen := opened_on_first_rank(lambda: pretrained_weights(saved)):
         load_weights(
@@ -54,6 +56,7 @@ def restore(learner: Learner, saved: Saved) -> None:
     seed_rank(learner.config.seed, rank, manifest.progress.step)
     if then.ranks == now.ranks:
         set_random_state({name: each.read() for name, each in rank_weights(saved, rank, "random").items()})
+    say(f"Loaded step {manifest.progress.step} in {time.monotonic() - started:.1f} s.")
 
 
 def _check_same_model(learner: Learner, saved: Saved) -> None:
