@@ -194,3 +194,12 @@ def test_an_export_removes_nothing_that_it_did_not_write(unbroken, tmp_path):
     notes = write_jsonl(tmp_path / "out.partial" / "notes.jsonl", [{}])
     assert "out.partial already exists" in failure(2, 1, "export", unbroken, tmp_path / "out")
     assert notes.exists()
+
+
+@slow
+def test_a_models_own_draws_are_fixed_in_evaluation_and_do_not_disturb_training(config, run, tmp_path):
+    rarely = tmp_path / "rarely"
+    command(1, "train", config, "twins.jitter=true")
+    command(1, "train", config, "twins.jitter=true", "train.eval_every=null", f"output_dir={rarely}")
+    assert read_metrics(run, "train/loss") == read_metrics(rarely, "train/loss")
+    assert scored(1, run, "--checkpoint", "last")["eval/loss"] == read_metrics(run, "eval/loss")[-1]

@@ -2,8 +2,10 @@
 
 import copy
 import math
+import random
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,6 +17,8 @@ class TwinsSection(Section):
     width: int = 7
     dropout: float = 0.0
     noise: float = 0.3
+    jitter: bool = False
+    """Draws from the global generators, in evaluation too."""
     extras: bool = False
     """A scalar parameter, and a buffer that follows the data."""
 
@@ -95,6 +99,8 @@ class TwinsRecipe(Recipe):
             if self.config.twins.extras:
                 model.seen += batch.inputs["clean"].sum()
         logits, distances = model(**batch.inputs)
+        if self.config.twins.jitter:
+            logits = logits * (torch.rand(()).item() + np.random.rand() + random.random())
         entropies = F.cross_entropy(logits, batch.labels, reduction="none")
         sums = {"label": entropies @ batch.weights + batch.costs.sum(), "match": distances @ batch.weights}
         correct = (logits.argmax(1) == batch.labels).float() @ batch.weights

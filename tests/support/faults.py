@@ -118,7 +118,7 @@ def add_to_path(folder):
 
 
 def impatience():
-    lifeline.SILENT_POLLS = 4
+    lifeline.SILENT_POLLS = 8
 
 
 def convert_with_workers():

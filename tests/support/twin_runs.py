@@ -21,7 +21,13 @@ SETTINGS = {
     "output_dir": "run",
     "deepspeed_overrides": {"zero_optimization": {"stage3_param_persistence_threshold": 0}},
     "data": {"train": "train.jsonl", "eval": {"near": "near.jsonl", "far": "far.jsonl"}, "shuffle": False},
-    "train": {"epochs": 2, "global_batch_size": BATCH, "micro_batch_size": 2, "eval_every": 2},
+    "train": {
+        "epochs": 2,
+        "global_batch_size": BATCH,
+        "micro_batch_size": 2,
+        "precision": "fp32",
+        "eval_every": 2,
+    },
     "optimizer": {
         "lr": 0.05,
         "eps": 1e-3,

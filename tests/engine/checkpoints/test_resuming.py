@@ -32,7 +32,12 @@ def stored(run):
     ],
 )
 def test_the_same_layout_continues_bit_for_bit_with_its_dropout(config, run, tmp_path, overrides):
-    overrides = [*overrides, "twins.dropout=0.3", "data.shuffle=true", "data.buckets.by_length=2"]
+    overrides = [
+        *overrides,
+        "twins={dropout: 0.3, jitter: true}",
+        "data.shuffle=true",
+        "data.buckets.by_length=2",
+    ]
     command(2, "train", config, *overrides, f"output_dir={tmp_path / 'unbroken'}")
     assert "Stopping after step 3, for STOP" in command(
         2, "train", config, *overrides, hooks=faults.stop_after(3, run)
@@ -189,7 +194,7 @@ def test_saving_by_steps_epochs_and_minutes(config, run, overrides, steps):
 
 
 def test_slow_saving_loading_and_converting_outlast_the_collectives_timeout(config, run, plain):
-    slow = [partial(faults.slow_disk, seconds=2.5, timeout=1.5)]
+    slow = [partial(faults.slow_disk, seconds=4, timeout=3)]
     rarely = ["checkpoint.every=null", "eval.min_delta=9"]
     command(2, "train", config, *rarely, hooks=[*slow, *faults.stop_after(2, run)])
     command(2, "train", config, *rarely, "deepspeed=zero2", hooks=[*slow, *faults.stop_after(3, run)])
