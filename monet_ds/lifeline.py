@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, NoReturn
 
 import psutil
@@ -49,14 +50,18 @@ class _Lifeline:
         # A connection of its own, since the main thread may be blocked on the first.
         self._store = distributed.store().clone()
         self._closed, self._ending = threading.Event(), threading.Lock()
-        # Siblings: a process id means nothing on another node, or in another container.
-        own = (self._host, os.getppid(), psutil.Process(os.getppid()).create_time())
+        # A process id means nothing on another node, or in another container.
+        own = (
+            self._host,
+            Path("/proc/sys/kernel/random/boot_id").read_text(),
+            Path("/proc/self/ns/pid").readlink(),
+        )
         everyone = distributed.from_every_rank((own, os.getpid()))
-        self._hosts = [family[0] for family, _ in everyone]
+        self._hosts = [place[0] for place, _ in everyone]
         self._neighbours = {
             rank: psutil.Process(pid)
-            for rank, (family, pid) in enumerate(everyone)
-            if family == own and rank != self._rank
+            for rank, (place, pid) in enumerate(everyone)
+            if place == own and rank != self._rank
         }
         self._watcher = threading.Thread(target=self._watch, name="lifeline", daemon=True)
         self._watcher.start()

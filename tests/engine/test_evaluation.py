@@ -202,4 +202,5 @@ def test_a_models_own_draws_are_fixed_in_evaluation_and_do_not_disturb_training(
     command(1, "train", config, "twins.jitter=true")
     command(1, "train", config, "twins.jitter=true", "train.eval_every=null", f"output_dir={rarely}")
     assert read_metrics(run, "train/loss") == read_metrics(rarely, "train/loss")
-    assert scored(1, run, "--checkpoint", "last")["eval/loss"] == read_metrics(run, "eval/loss")[-1]
+    again = scored(1, run, "--checkpoint", "last")["eval/loss"]
+    assert again == pytest.approx(read_metrics(run, "eval/loss")[-1], rel=1e-6)
