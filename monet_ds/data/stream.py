@@ -1,7 +1,7 @@
 """The stream: planned batches, loaded ahead, with the position of those that were handed out."""
 
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -68,8 +68,10 @@ class Stream:
     def state_dict(self) -> dict[str, Any]:
         return save_state(self.planner, self.position)
 
-    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
-        self.planner, self.position = restore_state(state, self.planner, allow_changes)
+    def load_state_dict(
+        self, state: Mapping[str, Any], allow_changes: bool = False, warn: Callable[[str], None] | None = None
+    ) -> None:
+        self.planner, self.position = restore_state(state, self.planner, allow_changes, warn)
         self.close()
 
     def rewind(self) -> None:

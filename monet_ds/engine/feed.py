@@ -113,12 +113,15 @@ class Feed:
     def changes_since(self, state: Mapping[str, Any]) -> list[str]:
         return changes_since(state["stream"], self.stream.planner)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Whatever has changed. A failed row counts on only while its file is where it was."""
-        self.stream.load_state_dict(state["stream"], allow_changes=True)
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[str]:
+        """Whatever has changed. Returns what the user should know of that."""
+        notes: list[str] = []
+        self.stream.load_state_dict(state["stream"], allow_changes=True, warn=notes.append)
         self._batches = None
+        # A failed row counts on only while its file is where it was.
         paths = tuple(file.path for file in self.stream.planner.corpus.index.files)
         self._failures.locations = {row for row in state["failed_rows"] if row.startswith(paths)}
+        return notes
 
     def rewind(self) -> None:
         self.stream.rewind()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -82,7 +82,10 @@ def _differences(then: _State, now: _State, planner: Planner) -> list[str]:
 
 
 def restore_state(
-    stored: Mapping[str, Any], planner: Planner, allow_changes: bool
+    stored: Mapping[str, Any],
+    planner: Planner,
+    allow_changes: bool,
+    warn: Callable[[str], None] | None = None,
 ) -> tuple[Planner, Position]:
     """With changes, each source whose own order still holds goes on where it was. The others start anew."""
     then, now = _parse(stored), _describe_start(planner)
@@ -104,7 +107,7 @@ def restore_state(
     counts, starts, waiting = [], [], []
     for number, (name, source) in enumerate(now.sources.items()):
         if name in then.sources and name not in continued:
-            _log.warning("Source '%s' starts anew, so rows that it has given may come again.", name)
+            (warn or _log.warning)(f"Source '{name}' starts anew, so rows that it has given may come again.")
         old = continued.get(name) or source.model_copy(update={"passes": passes, "offset": 0})
         counts.append(old.passes * planner.draws.pass_sizes[number] + old.offset)
         starts.append(counts[-1] if changes else old.mixed_from)

@@ -44,7 +44,7 @@ def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) 
         changes["held_out"] = "the rows of data.eval differ"
     # The stream names its options too, which would repeat the settings.
     lines = [line for line in feed.changes_since(manifest.data) if line.startswith("source ") or not changes]
-    feed.load_state_dict(manifest.data)
+    notes = feed.load_state_dict(manifest.data)
 
     step, total = manifest.progress.step, feed.total_steps
     has_momentum_schedule = manifest.ema_twins is not None and not (
@@ -70,7 +70,7 @@ def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) 
         remedy = f"Undo that, or go on regardless with checkpoint.allow_changes=true. {_RESTART}"
         raise UserError("\n  ".join([heading, *lines]) + f"\n{remedy}")
     if lines:
-        say("\n  ".join([heading, *lines]))
+        say("\n  ".join([heading, *lines, *notes]))
 
     state = manifest.progress.model_copy()
     if state.best and not all(key.startswith(_KEEP_THE_BEST) for key in changes):

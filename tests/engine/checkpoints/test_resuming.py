@@ -164,10 +164,19 @@ def test_changes_are_named_and_refused_and_change_nothing(interrupted, config, t
         "  the run had 6 steps and now has 12 (train.epochs), which reshapes its schedule",
     ]
     assert "checkpoint.allow_changes=true" in printed
+    assert "starts anew" not in printed
     allowed = "checkpoint.allow_changes=true"
     assert "It cannot go on like that" in failure(2, 1, "train", config, "mode=pretrain", allowed)
     assert "other tensors than" in failure(2, 1, "train", config, "twins.width=9", allowed)
     assert {path: path.read_bytes() for path in files} == files
+
+
+def test_a_changed_source_starts_anew_once_that_is_allowed(interrupted, config, tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", points(31, 5))
+    printed = command(2, "train", config, "checkpoint.allow_changes=true")
+    assert printed.count("Source 'train' starts anew") == 1
+    steps = [line["step"] for line in curve(interrupted) if "train/loss" in line]
+    assert steps == list(range(1, len(steps) + 1)) and len(steps) > 6
 
 
 def test_an_allowed_change_takes_effect(interrupted, config, unbroken):
