@@ -12,7 +12,7 @@ def prepare_process(kernels: str) -> None:
     """Quieten the libraries and pick the device. Whatever the user has set stays."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if os.environ.get("RANK", "0") != "0" or not sys.stderr.isatty():
+    if not is_first_rank() or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")  # we state our own limit
@@ -39,6 +39,11 @@ def make_deterministic() -> None:
     torch.backends.cudnn.benchmark = False
     # That would be a pass over every buffer that ZeRO-3 gathers into.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def is_first_rank() -> bool:
+    """It holds before the ranks have met, and after they have parted."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def ranks_on_node() -> int:

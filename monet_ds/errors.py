@@ -1,7 +1,7 @@
 """Errors that the command line prints as one message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class UserError(Exception):
@@ -22,3 +22,8 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(wrong, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}."
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more} more" * (more > 0)

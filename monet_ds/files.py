@@ -87,6 +87,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def is_vacant(path: Path) -> bool:
+    """Whether a folder can take this name without replacing anything."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
 def unused_name(path: Path) -> Path:
     """`path`, or else the first of `path-2`, `path-3` and so on that is free."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))

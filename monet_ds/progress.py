@@ -1,6 +1,5 @@
 """What the user sees of long work: bars in a terminal, and plain lines in a log. Only rank 0 speaks."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,6 +7,8 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from monet_ds.environment import is_first_rank
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -24,7 +25,7 @@ class _Reporter:
         )
 
     def say(self, message: str) -> None:
-        if _is_first_rank():
+        if is_first_rank():
             self._console.print(message)
 
     @contextmanager
@@ -33,7 +34,7 @@ class _Reporter:
     ) -> Iterator[Callable[..., None]]:
         """Yields `show(done, detail="")`. A log gets about `lines` lines, and more if the work is slow."""
         started = last_line = time.monotonic()
-        has_bar = self._console.is_terminal and _is_first_rank()
+        has_bar = self._console.is_terminal and is_first_rank()
         is_outermost = not self._bars.tasks
         task = self._bars.add_task(label, total=total, completed=start, status="")
 
@@ -56,10 +57,6 @@ class _Reporter:
                 yield show
             finally:
                 self._bars.remove_task(task)
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 _output, _errors = _Reporter(stderr=False), _Reporter(stderr=True)

@@ -3,7 +3,6 @@
 The engine imports Triton and DeepSpeed, which read the environment only once, so it is imported late.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from monet_ds.config.data import Split
 from monet_ds.config.schema import Precision, RunConfig
 from monet_ds.config.stored_runs import Wanted
-from monet_ds.environment import make_deterministic, prepare_process
+from monet_ds.environment import is_first_rank, make_deterministic, prepare_process
 from monet_ds.recipes.registry import build_recipe
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def run_scoring(config: RunConfig, wanted: Wanted, split: Split | None) -> dict[
 def run_export(
     config: RunConfig, wanted: Wanted, out: Path, merge: bool, precision: Precision | None
 ) -> None:
-    if os.environ.get("RANK", "0") != "0":  # under a launcher, one process is still enough
+    if not is_first_rank():  # under a launcher, one process is still enough
         return
     prepare_process("torch")
     from monet_ds.engine.export import check_export, export_run

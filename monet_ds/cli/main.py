@@ -16,6 +16,7 @@ from monet_ds.config.data import Split
 from monet_ds.config.schema import Kernels, Precision
 from monet_ds.config.stored_runs import Wanted
 from monet_ds.demo import run_demo
+from monet_ds.environment import is_first_rank
 from monet_ds.errors import UserError
 from monet_ds.presets.catalogue import PRESETS, write_preset
 from monet_ds.training import run_export, run_scoring, run_training
@@ -74,7 +75,7 @@ def evaluate(
     """Score a run's weights on its held-out rows, in one process or under deepspeed."""
     with only_the_report() if as_json else nullcontext():
         report = run_scoring(*load_stored(Wanted(run, checkpoint, ema), overrides), split)
-    if as_json and os.environ.get("RANK", "0") == "0":
+    if as_json and is_first_rank():
         print(json.dumps(report, indent=2), flush=True)
 
 

@@ -17,8 +17,7 @@ from monet_ds.engine.optimizer import build_optimizer
 from monet_ds.engine.randomness import seed_all
 from monet_ds.engine.recipe import Backprop, Batch, Loss, Recipe
 from monet_ds.engine.targets import freeze_target
-from monet_ds.engine.weights import some
-from monet_ds.errors import UserError
+from monet_ds.errors import UserError, some
 from monet_ds.models.loading import Placement
 from monet_ds.progress import say
 

@@ -10,7 +10,7 @@ from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.sources import open_own
 from monet_ds.engine.staging import staged_together
 from monet_ds.errors import UserError
-from monet_ds.files import partial_path, writing
+from monet_ds.files import is_vacant, partial_path, writing
 from monet_ds.progress import say
 
 
@@ -18,7 +18,7 @@ def check_export(wanted: Wanted, out: Path) -> None:
     if wanted.checkpoint == UNTRAINED:
         raise UserError("--checkpoint: an export needs trained weights. Name best, last or a step.")
     for path in (out, partial_path(out)):
-        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        if not is_vacant(path):
             raise UserError(f"{path} already exists. Choose another folder, or remove it.")
 
 

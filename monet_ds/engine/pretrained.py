@@ -13,8 +13,8 @@ from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.sources import Source
 from monet_ds.engine.staging import staged_together
-from monet_ds.engine.weights import Match, load_weights, match_weights, some
-from monet_ds.errors import UserError
+from monet_ds.engine.weights import Match, load_weights, match_weights
+from monet_ds.errors import UserError, some
 from monet_ds.models.weights import Weight, write_weights
 from monet_ds.progress import say
 

@@ -1,6 +1,6 @@
 """Loading stored tensors, some or all, into a model that may be sharded."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from monet_ds import distributed
 from monet_ds.engine.masters import Masters
 from monet_ds.engine.targets import target_twins
-from monet_ds.errors import UserError
+from monet_ds.errors import UserError, some
 from monet_ds.models.weights import Weight, named_tensors
-
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,6 @@ class Match:
                 subject = "stored weights" if names is self.missing_trained else "model and config"
                 raise UserError(f"The {subject} {problem} {some(names)}. Use the run's own config.")
         return self.found
-
-
-def some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
 def match_weights(model: nn.Module, stored: Mapping[str, Weight]) -> Match:

@@ -18,7 +18,7 @@ from monet_ds.data.pool import default_workers, in_parallel
 from monet_ds.data.reader import RowReader, digest
 from monet_ds.data.rows import Fields, Measure, parse_row
 from monet_ds.errors import UserError
-from monet_ds.files import staged
+from monet_ds.files import is_vacant, staged
 from monet_ds.progress import say, side_progress
 
 _BYTES_A_TASK = 2**20
@@ -48,7 +48,7 @@ def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFi
     """Writes `train/SOURCE.jsonl`, and `eval/SOURCE.jsonl` for held-out texts."""
     if not isinstance(reader, DocumentReader):
         raise UserError(f"The {config.recipe} recipe does not pre-train on plain text. Use a llada config.")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    if not is_vacant(out):
         raise UserError(f"{out} already exists. Choose another folder with --out, or remove it.")
     data = config.data_in_use.model_copy(update={"eval": config.data.eval})
     rule = Rule(

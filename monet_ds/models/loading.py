@@ -10,7 +10,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from monet_ds.errors import UserError
+from monet_ds.errors import UserError, some
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.new_tokens import NewTokens
 
@@ -128,8 +128,7 @@ class Skeleton:
         for names, problem in ((missing, "lack"), (surplus, "hold, without a place in the model,")):
             if names:
                 raise UserError(
-                    f"The weights in {folder} do not fit its config.json: they {problem} "
-                    f"{', '.join(names[:3])}{f' and {len(names) - 3} more' if len(names) > 3 else ''}."
+                    f"The weights in {folder} do not fit its config.json: they {problem} {some(names, 3)}."
                 )
         for name, parameter in parameters.items():
             stored_name = self._stored_names[name]

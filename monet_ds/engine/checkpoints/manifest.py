@@ -10,7 +10,6 @@ from monet_ds.config.stored_runs import MANIFEST_FILE
 from monet_ds.errors import UserError
 from monet_ds.files import write_text
 
-VERSION = 1
 DEEPSPEED_FOLDER = "deepspeed"
 PRETRAINED_FOLDER = "pretrained"
 """Beside the checkpoints: the frozen tensors that came from `pretrained.path`, stored once."""
