@@ -15,6 +15,7 @@ from tests.support.ranks import command, failure
 from tests.support.streams import write_jsonl
 from tests.support.twin_runs import (
     ROWS,
+    PlainRun,
     assert_same_run,
     assert_same_weights,
     final_weights,
@@ -204,3 +205,11 @@ def test_a_models_own_draws_are_fixed_in_evaluation_and_do_not_disturb_training(
     assert read_metrics(run, "train/loss") == read_metrics(rarely, "train/loss")
     again = scored(1, run, "--checkpoint", "last")["eval/loss"]
     assert again == pytest.approx(read_metrics(run, "eval/loss")[-1], rel=1e-6)
+
+
+@slow
+@pytest.mark.parametrize("mode", ["pretrain", "warmup"])
+def test_the_other_modes_follow_plain_pytorch(config, run, tmp_path, mode):
+    rows = points(31, 9)
+    command(2, "train", config, f"mode={mode}", f"data.{mode}={write_jsonl(tmp_path / 'own.jsonl', rows)}")
+    PlainRun(rows).assert_trained_alike(run)

@@ -10,7 +10,14 @@ from safetensors.torch import load_file, save_file
 from tests.support import faults
 from tests.support.launching import read_metrics
 from tests.support.ranks import command, failure
-from tests.support.twin_runs import ROWS, assert_same_run, assert_same_weights, final_weights, score_sets
+from tests.support.twin_runs import (
+    ROWS,
+    PlainRun,
+    assert_same_run,
+    assert_same_weights,
+    final_weights,
+    score_sets,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +51,7 @@ def test_some_tensors_load_into_the_shards_and_the_run_outlives_their_files(
     command(2, "train", config, *overrides, hooks=faults.stop_after(3, run))
     start = plain.weights[0] | given | {"target_model.0.weight": given["context_model.0.weight"]}
     assert read_metrics(run, "eval/loss")[0] == loss_of(start)
+    PlainRun(start=start).assert_followed_by(tmp_path / "unbroken")
     shutil.rmtree(source)
     command(2, "train", config, *overrides)
     assert_same_run(run, tmp_path / "unbroken")

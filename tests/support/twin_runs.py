@@ -120,8 +120,9 @@ def score_sets(weights, **sets):
 class PlainRun:
     """SETTINGS, without DeepSpeed. `weights` and `averages` hold the state after each step."""
 
-    def __init__(self, rows=ROWS["train"]):
+    def __init__(self, rows=ROWS["train"], start=None):
         model, rows = new_model(), rows * 2
+        model.load_state_dict(start or model.state_dict())
         trained = {
             name: each for name, each in model.named_parameters() if name.startswith(("context", "head"))
         }
@@ -137,10 +138,10 @@ class PlainRun:
         self._note(model, average)
 
         for step in range(1, STEPS + 1):
-            start = (step - 1) * BATCH
+            first = (step - 1) * BATCH
             model.context_model.clock.fill_(step / STEPS)
             means = {
-                key: each.mean() for key, each in score_rows(model, rows[start:][:BATCH], 1, start).items()
+                key: each.mean() for key, each in score_rows(model, rows[first:][:BATCH], 1, first).items()
             }
             if not means["loss"].isfinite():
                 self.logged["train/loss"].append(None)
@@ -167,15 +168,18 @@ class PlainRun:
         self.weights.append({name: each.clone() for name, each in model.state_dict().items()})
         self.averages.append(self.weights[-1] | average)
 
-    def assert_followed_by(self, run, evaluated="weights"):
+    def assert_trained_alike(self, run, evaluated="weights"):
         lines = records(run)
         for key, values in self.logged.items():
             assert [line[key] for line in lines if key in line] == [near(each, 1e-4) for each in values], key
-        states = getattr(self, evaluated)
+        assert_same_weights(final_weights(run), getattr(self, evaluated)[-1], 1e-5)
+
+    def assert_followed_by(self, run, evaluated="weights"):
+        self.assert_trained_alike(run, evaluated)
+        lines, states = records(run), getattr(self, evaluated)
         evaluations = [line for line in lines if "eval/loss" in line]
         assert [line["step"] for line in evaluations] == [0, 2, 4, 6]
         for line in evaluations:
             expected = score_sets(states[line["step"]], near=ROWS["near"], far=ROWS["far"])
             found = {key.removeprefix("eval/"): each for key, each in line.items() if key.startswith("eval/")}
             assert found == pytest.approx(expected, rel=1e-4)
-        assert_same_weights(final_weights(run), states[-1], 1e-5)
