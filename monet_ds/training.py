@@ -22,7 +22,7 @@ def run_training(config: RunConfig) -> None:
     if config.mode == "test":
         run_scoring(config, Wanted(config.run_dir), None)
         return
-    with _on_all_ranks(config) as recipe:
+    with on_all_ranks(config) as recipe:
         from monet_ds.engine.setup import build_trainer
 
         if trainer := build_trainer(config, recipe):
@@ -30,7 +30,7 @@ def run_training(config: RunConfig) -> None:
 
 
 def run_scoring(config: RunConfig, wanted: Wanted, split: Split | None) -> dict[str, Any]:
-    with _on_all_ranks(config) as recipe:
+    with on_all_ranks(config) as recipe:
         from monet_ds.engine.scoring import score_run
 
         return score_run(config, recipe, wanted, split)
@@ -49,7 +49,7 @@ def run_export(
 
 
 @contextmanager
-def _on_all_ranks(config: RunConfig) -> Iterator["Recipe"]:
+def on_all_ranks(config: RunConfig) -> Iterator["Recipe"]:
     prepare_process(config.kernels)
     if config.deterministic:
         make_deterministic()

@@ -74,7 +74,7 @@ class Trainer:
         with closing(self.feed), progress("step", total, lines=10, start=state.step) as show:
             while not is_over(self.config, state, total):
                 self.stops.check()
-                record = self._step(state.step + 1)
+                record = self.step()
                 loss = record["train/loss"]
                 show(state.step, "no update" if loss is None else f"loss {loss:.4f}")
                 self._evaluate_and_save()
@@ -82,7 +82,8 @@ class Trainer:
             settings = self.config.eval
             say(f"Stopping early: {settings.metric} has not improved in {settings.patience} evaluations.")
 
-    def _step(self, step: int) -> Record:
+    def step(self) -> Record:
+        step = self.state.step + 1
         is_traced = step in self.config.tracking.profile_steps
         with traced(self.folder.path / "traces" / f"step-{step}.json") if is_traced else nullcontext():
             started = time.perf_counter()

@@ -127,20 +127,14 @@ def write_llada(folder: Path, texts: Iterable[str], *, width: int = 64, seed: in
     tokenizer.save_pretrained(folder)
 
     vocab, layers, inner = len(tokenizer) + _SPARE_ROWS, 2, 2 * width
-    block = dict.fromkeys(["q_proj", "k_proj", "v_proj", "attn_out"], (width, width))
-    block |= {"ff_proj": (inner, width), "up_proj": (inner, width), "ff_out": (width, inner)}
-    shapes: dict[str, tuple[int, ...]] = {"wte": (vocab, width), "ln_f": (width,), "ff_out": (vocab, width)}
-    for layer in range(layers):
-        shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
-        shapes |= {f"blocks.{layer}.{name}": (width,) for name in ("attn_norm", "ff_norm")}
     generator = torch.Generator().manual_seed(seed)
     tensors = {
-        f"model.transformer.{name}.weight": (
+        name: (
             torch.randn(shape, generator=generator) / shape[1] ** 0.5
             if len(shape) == 2
             else torch.ones(shape)
         ).bfloat16()
-        for name, shape in shapes.items()
+        for name, shape in llada_shapes(vocab, width, layers, inner).items()
     }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_json(
@@ -174,6 +168,16 @@ def write_llada(folder: Path, texts: Iterable[str], *, width: int = 64, seed: in
             "pad_token_id": tokenizer.eos_token_id,
         },
     )
+
+
+def llada_shapes(vocab: int, width: int, layers: int, inner: int) -> dict[str, tuple[int, ...]]:
+    block = dict.fromkeys(["q_proj", "k_proj", "v_proj", "attn_out"], (width, width))
+    block |= {"ff_proj": (inner, width), "up_proj": (inner, width), "ff_out": (width, inner)}
+    shapes: dict[str, tuple[int, ...]] = {"wte": (vocab, width), "ln_f": (width,), "ff_out": (vocab, width)}
+    for layer in range(layers):
+        shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
+        shapes |= {f"blocks.{layer}.{name}": (width,) for name in ("attn_norm", "ff_norm")}
+    return {f"model.transformer.{name}.weight": shape for name, shape in shapes.items()}
 
 
 def _train_bpe(texts: Iterable[str]) -> Any:

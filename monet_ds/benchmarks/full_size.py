@@ -1,0 +1,101 @@
+"""Random models with the shapes of published ones, and rows of a chosen length to train them on."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+from monet_ds.files import read_json_object, write_json
+from monet_ds.models.weights import INDEX_FILE, WEIGHTS_FILE
+from monet_ds.presets.sample_rows import monet_row, write_rows
+from monet_ds.presets.tiny_models import llada_shapes, write_llada, write_qwen3_vl
+from monet_ds.recipes.latent.dialogue import PLACEHOLDER
+
+_LLADA = {
+    "llada-8b": {"d_model": 4096, "n_layers": 32, "n_heads": 32, "mlp_hidden_size": 12288},
+    "llada-1b": {"d_model": 2048, "n_layers": 12, "n_heads": 16, "mlp_hidden_size": 5632},
+    "llada-small": {"d_model": 768, "n_layers": 8, "n_heads": 12, "mlp_hidden_size": 2048},
+}
+_LLADA_VOCAB, _QWEN_VOCAB = 126_464, 151_936
+# The decoder's width, layers, heads and MLP; the tower's; its DeepStack layers; whether the head is tied.
+_QWEN = {
+    "qwen3-vl-8b": ((4096, 36, 32, 12288), (1152, 27, 16, 4304), [8, 16, 24], False),
+    "qwen3-vl-2b": ((2048, 28, 16, 6144), (1024, 24, 16, 4096), [5, 11, 17], True),
+}
+MODELS = {**dict.fromkeys(_LLADA, "llada"), **dict.fromkeys(_QWEN, "latent")}
+"""The recipe of each."""
+
+_WORD, _FILES, _PIXELS_A_TOKEN = " one", 16, 32
+_FRAME_TOKENS = 64
+"""Room for the chat template and the latent blocks."""
+
+
+def write_model(name: str, folder: Path) -> None:
+    """A tiny model's tokenizer, with a large model's config and weights."""
+    if name in _LLADA:
+        write_llada(folder, [_WORD * 8])
+        sizes = _LLADA[name] | {"vocab_size": _LLADA_VOCAB, "embedding_size": _LLADA_VOCAB}
+        settings = read_json_object(folder / "config.json") | sizes | {"n_kv_heads": sizes["n_heads"]}
+        write_json(folder / "config.json", settings)
+        shapes = llada_shapes(_LLADA_VOCAB, sizes["d_model"], sizes["n_layers"], sizes["mlp_hidden_size"])
+    else:
+        write_qwen3_vl(folder, [_WORD * 8])
+        config = _enlarged(transformers.Qwen3VLConfig.from_pretrained(folder), name)
+        config.save_pretrained(folder)
+        with torch.device("meta"):
+            model = transformers.Qwen3VLForConditionalGeneration(config)
+        shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    (folder / WEIGHTS_FILE).unlink()
+    _write_random(shapes, folder)
+
+
+def _enlarged(config: Any, name: str) -> Any:
+    decoder, tower, deepstack, tied = _QWEN[name]
+    text, vision = config.text_config, config.vision_config
+    text.hidden_size, text.num_hidden_layers, text.num_attention_heads, text.intermediate_size = decoder
+    text.vocab_size, text.num_key_value_heads, text.head_dim = _QWEN_VOCAB, 8, 128
+    text.rope_parameters["mrope_section"] = [24, 20, 20]
+    vision.hidden_size, vision.depth, vision.num_heads, vision.intermediate_size = tower
+    vision.out_hidden_size, vision.num_position_embeddings = text.hidden_size, 2304
+    vision.deepstack_visual_indexes, config.tie_word_embeddings = deepstack, tied
+    return config
+
+
+def _write_random(shapes: Mapping[str, tuple[int, ...]], folder: Path) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    files = {name: f"model-{number % _FILES:02}.safetensors" for number, name in enumerate(shapes)}
+
+    def write(file: str, seed: int) -> None:
+        generator, tensors = torch.Generator(device).manual_seed(seed), {}
+        for name in (name for name in shapes if files[name] == file):
+            tensor = torch.empty(shapes[name], dtype=torch.bfloat16, device=device)
+            is_scale = tensor.ndim == 1 and name.endswith("weight")
+            tensors[name] = tensor.normal_(float(is_scale), 0.02, generator=generator).cpu()
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write, sorted(set(files.values())), range(_FILES)))
+    write_json(folder / INDEX_FILE, {"weight_map": files})
+
+
+def write_data(recipe: str, path: Path, rows: int, tokens: int) -> None:
+    """Rows of nearly `tokens` tokens. A latent row is half images, and has two latent blocks."""
+    words = tokens - _FRAME_TOKENS
+    if recipe == "llada":
+        write_rows(path, [{"prompt": _WORD * (words // 4), "answer": _WORD * (3 * words // 4)}] * rows)
+        return
+    rng = np.random.default_rng(0)
+
+    def picture(image_tokens: int) -> Image.Image:
+        shape = (8 * _PIXELS_A_TOKEN, max(1, image_tokens // 8) * _PIXELS_A_TOKEN, 3)
+        return Image.fromarray(rng.integers(256, size=shape, dtype=np.uint8))
+
+    text = _WORD * (words // 10)
+    look: list[Any] = [text + PLACEHOLDER, picture(tokens // 8), f"<observation>{text}</observation>"]
+    write_rows(path, [monet_row(path.parent, path.stem, 0, [picture(tokens // 4), text], look * 2)] * rows)

@@ -1,0 +1,90 @@
+"""Training steps of a full-size random model: python -m monet_ds.benchmarks.step MODEL
+
+It also runs under `deepspeed --module`. Further arguments are KEY=VALUE overrides of the run's config.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from monet_ds.config.loader import load_config
+from monet_ds.environment import prepare_process
+from monet_ds.files import partial_path, write_json
+from monet_ds.progress import say
+from monet_ds.recipes.registry import find_schema
+from monet_ds.training import on_all_ranks
+
+# ZeRO-3 records its trace, and the optimiser allocates its state.
+WARM_UP_STEPS = 2
+
+
+def write_project(model: str, folder: Path, tokens: int) -> Path:
+    """Returns the config's path. A model that is already there is kept."""
+    from monet_ds.benchmarks.full_size import MODELS, write_data, write_model
+
+    if model not in MODELS:
+        raise SystemExit(f"There is no model '{model}'. Choose from: {', '.join(MODELS)}.")
+    if not (folder / model).exists():
+        write_model(model, partial_path(folder / model))
+        partial_path(folder / model).rename(folder / model)
+    project = Path(tempfile.mkdtemp(prefix="project-", dir=folder))
+    write_data(MODELS[model], project / "rows.jsonl", 64, tokens)
+    settings = {
+        "recipe": MODELS[model],
+        "output_dir": "run",
+        "model": {"path": str(folder / model)},
+        "data": {"train": "rows.jsonl", "max_length": 2 * tokens},
+        "train": {"max_steps": WARM_UP_STEPS + 5, "global_batch_size": 8},
+    }
+    write_json(project / "config.yaml", settings)
+    return project / "config.yaml"
+
+
+def measure(config_path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """The trainer's own steps, without the checkpoint that would end them."""
+    config = load_config(config_path, overrides, find_schema)
+    with on_all_ranks(config) as recipe:
+        from monet_ds.engine.setup import build_trainer
+
+        trainer = build_trainer(config, recipe)
+        assert trainer is not None
+        trainer.learner.engine.train()
+        with closing(trainer.feed):
+            steps: list[Any] = [trainer.step() for _ in range(trainer.feed.total_steps)][WARM_UP_STEPS:]
+    medians = {
+        name: statistics.median(step[f"train/{name}"] for step in steps)
+        for name in ("seconds", "tokens_per_second", "mfu")
+        if f"train/{name}" in steps[0]
+    }
+    return medians | {"peak_memory_gib": max(step["train/peak_memory_gib"] for step in steps)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="llada-8b, llada-1b, llada-small, qwen3-vl-8b or qwen3-vl-2b")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--tokens", type=int, default=1024, help="the length of a row")
+    parser.add_argument("--folder", type=Path, help="keep the model and the run here, and reuse the model")
+    arguments = parser.parse_intermixed_args()
+
+    prepare_process("auto")
+    from monet_ds import distributed
+
+    distributed.start()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (arguments.folder or Path(temporary)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        config = distributed.on_first_rank(lambda: write_project(arguments.model, folder, arguments.tokens))
+        figures = measure(config, arguments.overrides)
+    setting = {"model": arguments.model, "tokens": arguments.tokens, "overrides": arguments.overrides}
+    say(json.dumps(setting | figures))
+
+
+if __name__ == "__main__":
+    main()
