@@ -9,10 +9,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-import torch
-
 from monet_ds.environment import free_port
-from tests.support.ranks import Job
+from tests.support.ranks import GPUS, Job
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -52,7 +50,7 @@ def launch_command(ranks, *program):
     """And the environment that it needs."""
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "TRITON_INTERPRET": "1"}
     options = ["--num_gpus", ranks, "--master_addr", "127.0.0.1", "--master_port", free_port(), "--quiet"]
-    return [BIN / "deepspeed", *options, *program], on_cpu if torch.cuda.device_count() < ranks else {}
+    return [BIN / "deepspeed", *options, *program], on_cpu if ranks > GPUS else {}
 
 
 def launch(ranks, *program):
@@ -72,12 +70,12 @@ def train_scenarios(config, models, layouts, pairs):
         own = [override.format(folder=folder) for override in models[model]]
         plans[ranks].append([*own, *overrides, f"output_dir={folder}/{model}-{layout}"])
     for ranks, plan in plans.items():
-        if ranks == 1:
-            codes, output = Job(1, config, json.dumps(plan), module=_WORKER).wait(600)
+        if ranks == 1 or 0 < GPUS < ranks:
+            codes, output = Job(ranks, config, json.dumps(plan), module=_WORKER).wait(600)
         else:
             result = launch(ranks, "--module", _WORKER, config, json.dumps(plan))
             codes, output = [result.returncode], result.stdout
-        assert codes == [0], output[-6000:]
+        assert set(codes) == {0}, output[-6000:]
 
 
 def read_metrics(run_folder, key):

@@ -5,6 +5,7 @@ import importlib
 import os
 
 os.environ.update(TRANSFORMERS_VERBOSITY="error", TOKENIZERS_PARALLELISM="false")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # nor does CUDA
 for name in (
     "pytest",
     "deepspeed.runtime.zero.muon.muon_optimizer",  # DeepSpeed imports it late, and it takes seconds

@@ -3,6 +3,9 @@
 DeepSpeed's launcher spends a quarter of a minute on imports. Here the ranks are forked from a process that
 has made them, and get the environment that the launcher would give. Unlike the launcher, nothing here ends
 the other ranks when one fails.
+
+Ranks use the GPUs if there are any. Where there are too few they share them, and NCCL is told that they
+are on different nodes.
 """
 
 import multiprocessing
@@ -19,6 +22,7 @@ import torch
 from monet_ds.environment import free_port
 
 OUTSIDE = Path(__file__).parents[1] / "outside"
+GPUS = torch.cuda.device_count()
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preloaded"])
@@ -36,22 +40,19 @@ class Job:
         os.close(descriptor)
         self._log = Path(name)
         shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | environment
-        if torch.cuda.device_count() < ranks:
-            shared |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
         self.processes = [
             _context.Process(
                 target=_run_rank,
                 args=(
                     module,
                     list(map(str, arguments)),
-                    shared | {"RANK": rank, "LOCAL_RANK": rank},
+                    shared | _place(rank, ranks),
                     hooks,
                     cwd,
                     name,
                 ),
             )
-            for rank in map(str, range(ranks))
+            for rank in range(ranks)
         ]
         for process in self.processes:
             process.start()
@@ -88,6 +89,15 @@ def wait_for(condition, timeout=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def _place(rank, ranks):
+    on_node = min(ranks, GPUS or ranks)
+    node, local_rank = divmod(rank, on_node)
+    place = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": local_rank, "LOCAL_SIZE": on_node}
+    if on_node < ranks:
+        place |= {"NCCL_HOSTID": f"node-{node}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+    return {name: str(value) for name, value in place.items()}
 
 
 def _run_rank(module, arguments, environment, hooks, cwd, log):

@@ -216,7 +216,7 @@ def test_damaged_rows_are_counted_and_a_step_of_them_changes_no_weight(runs):
 
 def test_triton_runs_only_when_asked_for(runs):
     assert {"triton_loss", "triton_pool"} <= read_notes(runs / "full-2x1x2_triton").keys()
-    assert torch.cuda.device_count() > 1 or "triton_loss" not in read_notes(runs / "full-2x1x2")
+    assert ("triton_loss" in read_notes(runs / "full-2x1x2")) == torch.cuda.is_available()
 
 
 def test_bf16_follows_fp32(runs):
