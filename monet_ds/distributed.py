@@ -1,10 +1,10 @@
 """What several layers need of DeepSpeed: the process group, agreeing across ranks, and shards."""
 
-import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import deepspeed
@@ -12,17 +12,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from monet_ds import activity
 from monet_ds.environment import free_port
 from monet_ds.errors import UserError
 
 T = TypeVar("T")
 
 _LONGEST_PAUSE_SECONDS = 0.25
-_meetings = itertools.count()
+_barriers_entered = 0
+_timeout = deepspeed.constants.default_pg_timeout
 
 
-def start() -> None:
+def start(timeout_seconds: float | None = None) -> None:
     """Join the launcher's ranks, or form a group of one without a launcher."""
+    global _timeout
+    if timeout_seconds and "DEEPSPEED_TIMEOUT" not in os.environ:
+        _timeout = timedelta(seconds=timeout_seconds)
     if dist.is_initialized():
         return
     if "RANK" not in os.environ:
@@ -33,7 +38,22 @@ def start() -> None:
     else:
         # On a CPU DeepSpeed would first spend over a minute compiling an op that only inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=_timeout)
+
+
+def align_timeouts() -> None:
+    """The groups that an engine makes get torch's default."""
+    for group in _groups():
+        dist.distributed_c10d._set_pg_timeout(_timeout, group)
+
+
+def calls_entered() -> int:
+    """How many collectives and barriers this rank has started. Any thread may ask."""
+    return _barriers_entered + sum(group._get_sequence_number_for_group() for group in _groups())
+
+
+def _groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
 
 
 def stop() -> None:
@@ -98,20 +118,30 @@ def read_on_first_rank(read: Callable[[], Tensor], shape: Sequence[int], dtype: 
     return value
 
 
-def store() -> Any:
+def _store() -> Any:
     """The key-value store through which the ranks met. It works when collectives do not."""
     return dist.distributed_c10d._get_default_store()
 
 
 def wait_for_all() -> None:
     """A barrier without the collectives' timeout, to follow work whose duration is up to a disk."""
+    global _barriers_entered
     if world_size() == 1:
         return
-    key, pause = f"monet_ds/meeting/{next(_meetings)}", 0.001
-    arrived = store().add(key, 1)
+    _barriers_entered += 1
+    key, pause = f"monet_ds/barrier/{_barriers_entered}", 0.001
+    arrived = _store().add(key, 1)
     while arrived < world_size():
         time.sleep(pause)
-        arrived, pause = store().add(key, 0), min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+        arrived, pause = _store().add(key, 0), min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+@contextmanager
+def slow_stage(name: str, limit: activity.Limit) -> Iterator[None]:
+    """The ranks leave it together, or one would wait for another under the next stage's limit."""
+    with activity.stage(name, limit):
+        yield
+        wait_for_all()
 
 
 @contextmanager

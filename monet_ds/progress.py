@@ -8,7 +8,9 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from monet_ds import activity
 from monet_ds.environment import is_first_rank
+from monet_ds.rank_log import rank_log
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -25,6 +27,7 @@ class _Reporter:
         )
 
     def say(self, message: str) -> None:
+        rank_log.note(message)
         if is_first_rank():
             self._console.print(message)
 
@@ -34,12 +37,16 @@ class _Reporter:
     ) -> Iterator[Callable[..., None]]:
         """Yields `show(done, detail="")`. A log gets about `lines` lines, and more if the work is slow."""
         started = last_line = time.monotonic()
+        last_done = start
         has_bar = self._console.is_terminal and is_first_rank()
         is_outermost = not self._bars.tasks
         task = self._bars.add_task(label, total=total, completed=start, status="")
 
         def show(done: int, detail: str = "") -> None:
-            nonlocal last_line
+            nonlocal last_line, last_done
+            if done != last_done:
+                last_done = done
+                activity.tick()
             now = time.monotonic()
             count = f"{unit(done)}/{unit(total)}"
             pace = (now - started) / max(1, done - start)

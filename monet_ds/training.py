@@ -3,13 +3,14 @@
 The engine imports Triton and DeepSpeed, which read the environment only once, so it is imported late.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monet_ds.config.data import Split
-from monet_ds.config.schema import Precision, RunConfig
+from monet_ds.config.schema import LOGS_FOLDER, Precision, RunConfig
 from monet_ds.config.stored_runs import Wanted
 from monet_ds.environment import is_first_rank, make_deterministic, prepare_process
 from monet_ds.recipes.registry import build_recipe
@@ -54,11 +55,16 @@ def on_all_ranks(config: RunConfig) -> Iterator["Recipe"]:
     if config.deterministic:
         make_deterministic()
     from monet_ds import distributed
-    from monet_ds.lifeline import ending_together
+    from monet_ds.job.agreement import check_shared
+    from monet_ds.job.session import in_job
+    from monet_ds.job.stalls import flight_record_prefix
 
-    distributed.start()
-    with ending_together():
+    if "TORCH_NCCL_DEBUG_INFO_TEMP_FILE" not in os.environ:
+        os.environ.setdefault(
+            "TORCH_FR_DUMP_TEMP_FILE", str(flight_record_prefix(config.run_dir / LOGS_FOLDER))
+        )
+    with in_job(config.timeouts, config.model_dump(mode="json")) as meeting:
+        check_shared(meeting, config.run_dir)
         with distributed.failing_together():
             recipe = build_recipe(config)
         yield recipe
-    distributed.stop()

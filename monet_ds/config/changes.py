@@ -13,7 +13,7 @@ _FREE = {
     *("output_dir", "deepspeed", "deepspeed_overrides", "kernels", "deterministic", "checkpoint", "tracking"),
     *("train.micro_batch_size", "train.activation_checkpointing", "train.max_skipped_steps"),
     *("data.workers", "data.prefetch", "data.index_dir", "data.index_workers"),
-    *("data.max_broken_rows", "data.max_failed_rows", "debug", "debug_rows"),
+    *("data.max_broken_rows", "data.max_failed_rows", "debug", "debug_rows", "timeouts"),
     *("train.eval_every", "train.eval_every_epochs", "eval.patience", "eval.min_delta", "eval.save_rows"),
     # What is compared by its effect: the run's length, and the rows themselves.
     *("train.max_steps", "train.epochs", "train.warmup_epochs", "data.max_samples"),

@@ -13,6 +13,7 @@ from monet_ds.config.fields import (
     LocalPath,
     ModelPath,
     Names,
+    Seconds,
     Section,
     Seed,
     Steps,
@@ -22,7 +23,7 @@ Kernels = Literal["auto", "torch", "triton"]
 Precision = Literal["fp32", "bf16"]
 Mode = Literal["train", "pretrain", "warmup", "test"]
 
-DEBUG_FOLDER = "debug"
+DEBUG_FOLDER, LOGS_FOLDER = "debug", "logs"
 
 
 class ModelSection(Section):
@@ -111,6 +112,18 @@ class TrackingSection(Section):
     profile_steps: Steps = []
 
 
+class TimeoutsSection(Section):
+    """Seconds without progress on any rank. None is no limit."""
+
+    start: Seconds | None = 600.0
+    step: Seconds | None = 600.0
+    save: Seconds | None = 3600.0
+    load: Seconds | None = 3600.0
+    convert: Seconds | None = 7200.0
+    node: Seconds | None = 300.0
+    """Seconds without a sign of life from one."""
+
+
 class RunConfig(Section):
     """A recipe subclasses this to add its own section."""
 
@@ -136,6 +149,7 @@ class RunConfig(Section):
     eval: EvalSection = Field(default_factory=EvalSection)
     checkpoint: CheckpointSection = Field(default_factory=CheckpointSection)
     tracking: TrackingSection = Field(default_factory=TrackingSection)
+    timeouts: TimeoutsSection = Field(default_factory=TimeoutsSection)
 
     @property
     def run_dir(self) -> Path:

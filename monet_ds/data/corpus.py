@@ -111,7 +111,21 @@ class Corpus:
     def first(self, count: int) -> "Corpus":
         """Only the first rows of each source."""
         rows = np.concatenate([self.rows_of(source)[:count] for source in range(len(self.sources))])
-        name = f"{self.index.table_name}.{digest('first', rows.tobytes())}"
+        return self._only(rows)
+
+    def longest(self, count: int) -> "Corpus":
+        """As one source, the longest row and the next longest that could share a batch with it."""
+        rows = self.selection.values
+        lengths, keys = (self.index.records[field][rows] for field in ("length", "key"))
+        modalities = np.unique([source.modality for source in self.sources], return_inverse=True)[1]
+        numbers, top = self.source_numbers(rows), lengths.argmax()
+        is_alike = (keys == keys[top]) & (modalities[numbers] == modalities[numbers[top]])
+        chosen = np.sort(rows[is_alike][lengths[is_alike].argsort(kind="stable")[-count:]])
+        files = [file for source in self.sources for file in source.files]
+        return replace(self._only(chosen), sources=[replace(self.sources[numbers[top]], files=files)])
+
+    def _only(self, rows: np.ndarray) -> "Corpus":
+        name = f"{self.index.table_name}.{digest('only', rows.tobytes())}"
         return replace(self, selection=self.index.store.array(name, lambda: rows))
 
     def _is_held(self, rows: np.ndarray, count: int) -> np.ndarray:

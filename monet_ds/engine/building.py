@@ -50,6 +50,8 @@ def checked_settings(config: RunConfig, any_ranks: bool) -> dict[str, Any]:
     bf16 = choose_precision(config) == "bf16"
     settings = build_deepspeed_config(config, distributed.world_size(), bf16, any_ranks)
     check_with_deepspeed(settings, config.deepspeed)
+    if settings != distributed.from_first_rank(settings):
+        raise UserError(f"{config.deepspeed} is another file on rank {distributed.rank()} than on rank 0.")
     return settings
 
 
@@ -81,16 +83,20 @@ def training_engine(config: RunConfig, recipe: Recipe, model: nn.Module, setting
     counts = (f"{name} {_count(parameters):,}" for name, parameters in {**groups, "frozen": frozen}.items())
     say(f"parameters: {', '.join(counts)}")
     optimizer = build_optimizer(groups, config.optimizer, offloads_optimizer(settings))
-    return deepspeed.initialize(model=RecipeModule(recipe, model), optimizer=optimizer, config=settings)[0]
+    return _engine(recipe, model, settings, optimizer)
 
 
 def scoring_engine(recipe: Recipe, model: nn.Module, settings: dict[str, Any]) -> Any:
     """Without an optimiser, ZeRO-2 has nothing to shard."""
     zero = settings["zero_optimization"] if shards_weights(settings) else {"stage": 0}
     zero = {key: value for key, value in zero.items() if key != "offload_optimizer"}
-    return deepspeed.initialize(
-        model=RecipeModule(recipe, model), config=settings | {"zero_optimization": zero}
-    )[0]
+    return _engine(recipe, model, settings | {"zero_optimization": zero}, None)
+
+
+def _engine(recipe: Recipe, model: nn.Module, settings: dict[str, Any], optimizer: Any) -> Any:
+    engine = deepspeed.initialize(model=RecipeModule(recipe, model), optimizer=optimizer, config=settings)[0]
+    distributed.align_timeouts()
+    return engine
 
 
 def _check_groups(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from monet_ds import distributed
+from monet_ds import activity, distributed
 from monet_ds.config.data import UNNAMED
 from monet_ds.config.schema import RunConfig
 from monet_ds.engine.feed import Feed
@@ -62,12 +62,13 @@ class Evaluator:
         self, module: nn.Module, name: str, between_batches: Callable[[], None], rows: list[dict[str, Any]]
     ) -> Tensor:
         feed, parts = self.sets[name], list[tuple[np.ndarray, Tensor]]()
-        with progress("held-out batch", feed.total_steps) as show:
+        with activity.stage("evaluation", "step"), progress("held-out batch", feed.total_steps) as show:
             for done in range(1, feed.total_steps + 1):
                 between_batches()
                 batches = feed.next()
                 for batch, ids in zip(batches, feed.own_rows, strict=False):  # no batch if no row decodes
                     parts.append((ids, self._totals.tally(batch, module(batch=batch, backprop=None))))
+                    activity.tick()
                 show(done)
 
         total = self._totals.over_ranks([tally for _, tally in parts])

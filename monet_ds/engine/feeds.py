@@ -1,6 +1,6 @@
 """Opening a run's training rows and held-out sets. Threads start only with the first batch."""
 
-from typing import get_args
+from typing import Any, get_args
 
 from monet_ds import distributed
 from monet_ds.config.data import UNNAMED, Split
@@ -18,12 +18,18 @@ from monet_ds.progress import say
 
 Sets = dict[str, Feed]
 
+_PLAIN_ORDER: dict[str, Any] = {"cycle": True, "skip_ratio": 0.0, "max_samples": None, "modality_weights": {}}
 
-def open_feeds(config: RunConfig, reader: RowReader) -> tuple[Feed, dict[Split, Sets]]:
+
+def open_feeds(
+    config: RunConfig, reader: RowReader, longest_only: bool = False
+) -> tuple[Feed, dict[Split, Sets]]:
     data, schedule = config.data_in_use, schedule_of(config)
     corpus, held_out = _open_training(config, reader)
     loader = _loader(reader, config.train.micro_batch_size)
-    training = _agreed(Stream(Planner(_limited(corpus, config), data, schedule), loader))
+    if longest_only:  # they are one source, which is drawn again and again
+        data = data.model_copy(update=_PLAIN_ORDER)
+    training = _agreed(Stream(Planner(_limited(corpus, config, longest_only), data, schedule), loader))
     if training.total_steps < (schedule.steps or 0):
         cause = (
             "data.max_samples" if training.stream.planner.end == data.max_samples else "data.cycle = false"
@@ -31,7 +37,9 @@ def open_feeds(config: RunConfig, reader: RowReader) -> tuple[Feed, dict[Split, 
         say(f"With {cause}, the rows end after {training.total_steps} steps, before train.max_steps.")
     if config.mode != "train":
         return training, {split: {} for split in get_args(Split)}
-    return training, {split: _open_sets(config, reader, split, corpus, held_out) for split in get_args(Split)}
+    return training, {
+        split: _open_sets(config, reader, split, corpus, held_out, longest_only) for split in get_args(Split)
+    }
 
 
 def open_sets(config: RunConfig, reader: RowReader, split: Split) -> Sets:
@@ -53,7 +61,12 @@ def _open_training(config: RunConfig, reader: RowReader) -> tuple[Corpus, Corpus
 
 
 def _open_sets(
-    config: RunConfig, reader: RowReader, split: Split, training: Corpus | None, held_out: Corpus | None
+    config: RunConfig,
+    reader: RowReader,
+    split: Split,
+    training: Corpus | None,
+    held_out: Corpus | None,
+    longest_only: bool = False,
 ) -> Sets:
     data, corpora = config.data, {UNNAMED: held_out} if held_out and split == "eval" else {}
     with distributed.failing_together():
@@ -65,12 +78,16 @@ def _open_sets(
             )
     loader = _loader(reader, 1 if config.eval.save_rows else config.train.micro_batch_size)
     return {
-        name: _agreed(Stream.held_out(_limited(corpus, config), data, schedule_of(config), loader))
+        name: _agreed(
+            Stream.held_out(_limited(corpus, config, longest_only), data, schedule_of(config), loader)
+        )
         for name, corpus in corpora.items()
     }
 
 
-def _limited(corpus: Corpus, config: RunConfig) -> Corpus:
+def _limited(corpus: Corpus, config: RunConfig, longest_only: bool) -> Corpus:
+    if longest_only:
+        return corpus.longest(config.train.global_batch_size)
     return corpus.first(config.debug_rows) if config.debug else corpus
 
 

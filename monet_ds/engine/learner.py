@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from monet_ds import distributed
+from monet_ds import activity, distributed
 from monet_ds.config.schema import EmaSection, RunConfig
 from monet_ds.engine.ema import Ema
 from monet_ds.engine.masters import Masters
@@ -86,6 +86,7 @@ class Learner:
             # can have a gradient that is, so spoil it; that takes no wait for the device.
             spoiler = torch.where(self._totals.is_finite(tallies[-1]), 1.0, math.nan)
             self._backward(objective * spoiler, ends_step=number == len(batches))
+            activity.tick()
         return tallies
 
     def _backward(self, objective: Tensor, ends_step: bool) -> None:

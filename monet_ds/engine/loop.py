@@ -4,7 +4,7 @@ import time
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 
-from monet_ds import distributed
+from monet_ds import activity, distributed
 from monet_ds.config.data import Split
 from monet_ds.config.schema import RunConfig
 from monet_ds.engine.best import is_out_of_patience, note_evaluation
@@ -58,13 +58,17 @@ class Trainer:
                 self.folder.release()
 
     def _run_until_stopped(self) -> None:
+        first_step = self.state.step
         try:
-            self._train()
-            self._finish()
+            with activity.stage("between steps", "step"):
+                self._train()
+            with distributed.slow_stage("saving the final weights", "save"):
+                self._finish()
         except Stopped as reason:
             say(f"Stopping after step {self.state.step}, for {reason}.")
             path = self.saver.save(self.state)
             say(f"The run is saved in {path}. The same command continues it.")
+            self.stops.ask_to_be_requeued(reason, has_advanced=self.state.step > first_step)
         distributed.on_first_rank(lambda: self.folder.stop_file.unlink(missing_ok=True))
 
     def _train(self) -> None:
@@ -74,7 +78,8 @@ class Trainer:
         with closing(self.feed), progress("step", total, lines=10, start=state.step) as show:
             while not is_over(self.config, state, total):
                 self.stops.check()
-                record = self.step()
+                with activity.stage(f"step {state.step + 1}", "step"):
+                    record = self.step()
                 loss = record["train/loss"]
                 show(state.step, "no update" if loss is None else f"loss {loss:.4f}")
                 self._evaluate_and_save()
@@ -158,7 +163,8 @@ class Trainer:
             say(f"For those weights: monet-ds export {self.folder.path} OUT")
 
     def _test(self) -> None:
-        step = self._load_best()
+        with distributed.slow_stage("loading the best weights", "load"):
+            step = self._load_best()
         with self._chosen_weights() if step == self.state.step else nullcontext():
             scores = self._score("test", step)
         self._log({"step": self.state.step, "test/step": step, **prefixed("test", scores.metrics)})

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from monet_ds.config.loader import dump_config
 from monet_ds.config.moved import CONFIG_FILE, RUN_FILE
-from monet_ds.config.schema import RunConfig
+from monet_ds.config.schema import LOGS_FOLDER, RunConfig
 from monet_ds.errors import UserError
 from monet_ds.files import (
     PARTIAL,
@@ -37,6 +37,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.final = path / "final"
+        self.logs = path / LOGS_FOLDER
         self.stop_file = path / "STOP"
         self.lines = 0
         """In the log."""

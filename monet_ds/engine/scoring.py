@@ -1,5 +1,6 @@
 """Test mode: scoring stored weights, with no optimiser and no training rows."""
 
+from contextlib import suppress
 from typing import Any
 
 from monet_ds import distributed
@@ -15,8 +16,9 @@ from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.sources import Source, open_own, open_pretrained
 from monet_ds.engine.totals import prefixed
 from monet_ds.engine.weights import load_weights, match_weights
-from monet_ds.errors import UserError
+from monet_ds.errors import TrainingError, UserError
 from monet_ds.progress import say
+from monet_ds.rank_log import rank_log
 
 REPORT_VERSION = 1
 
@@ -31,6 +33,9 @@ def score_run(config: RunConfig, recipe: Recipe, wanted: Wanted, split: Split | 
     source, is_own = _open_weights(config, recipe, wanted)
     evaluator = Evaluator(config, recipe, open_sets(config, recipe.reader, split))
 
+    if (folder := RunFolder(config.run_dir)).exists:
+        with suppress(TrainingError):  # someone else's run can be scored too
+            rank_log.open(folder.logs / f"eval-rank-{distributed.rank()}.log")
     say(building.describe_layout(config, settings))
     model = building.build_model(config, recipe, settings)
     if source and is_own:
@@ -40,6 +45,7 @@ def score_run(config: RunConfig, recipe: Recipe, wanted: Wanted, split: Split | 
     elif source:
         load_weights(model, match_pretrained(recipe, model, source).found)
     engine = building.scoring_engine(recipe, model, settings)
+    distributed.wait_for_all()
     scores = evaluator.score(engine.module)
     engine.destroy()
 
@@ -49,7 +55,7 @@ def score_run(config: RunConfig, recipe: Recipe, wanted: Wanted, split: Split | 
         "ema": source is not None and source.is_ema,
     }
     say(f"{split} of {scored['weights'] or 'the untrained model'}: {scores.summary()}")
-    save_rows(RunFolder(config.run_dir), f"{split}-command", scored, scores, replace=False)
+    save_rows(folder, f"{split}-command", scored, scores, replace=False)
     return {"version": REPORT_VERSION, **scored, **prefixed(split, scores.metrics)}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from monet_ds import distributed
+from monet_ds.config.data import Split
 from monet_ds.config.schema import RunConfig, TrainSection
 from monet_ds.engine import building
 from monet_ds.engine.best import check_metric
@@ -14,6 +15,7 @@ from monet_ds.engine.checkpoints.restoring import restore
 from monet_ds.engine.checkpoints.saving import CheckpointSaver
 from monet_ds.engine.deepspeed_config import offloads_optimizer
 from monet_ds.engine.evaluation import Evaluator
+from monet_ds.engine.feed import Feed
 from monet_ds.engine.feeds import open_feeds
 from monet_ds.engine.learner import Learner
 from monet_ds.engine.loop import Trainer, is_over
@@ -27,27 +29,40 @@ from monet_ds.engine.sources import open_pretrained
 from monet_ds.engine.totals import Totals
 from monet_ds.engine.tracking import Trackers, check_tracking
 from monet_ds.progress import say
+from monet_ds.rank_log import rank_log
 
 
-def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer | None:
-    """None if the run has already finished."""
+def check_options(config: RunConfig, recipe: Recipe) -> None:
+    check_group_names(config.optimizer, recipe.group_names)
+    check_tracking(config)
+    Totals(recipe)  # checks the names
+
+
+def open_data(
+    config: RunConfig, recipe: Recipe, longest_only: bool = False
+) -> tuple[Feed, dict[Split, Evaluator]]:
+    feed, held_out = open_feeds(config, recipe.reader, longest_only)
+    evaluators = {split: Evaluator(config, recipe, sets) for split, sets in held_out.items() if sets}
+    if "eval" in evaluators:
+        check_metric(config.eval, recipe, evaluators["eval"].keys)
+    return feed, evaluators
+
+
+def build_trainer(config: RunConfig, recipe: Recipe, longest_only: bool = False) -> Trainer | None:
+    """None if the run has already finished. `longest_only` is for a smoke test."""
     folder, precision = RunFolder(config.run_dir), building.choose_precision(config)
     # A new run can still choose a batch size that suits its ranks. One under way cannot.
     is_under_way = distributed.on_first_rank(lambda: bool(store.stored_steps(folder.checkpoints)))
     settings = building.checked_settings(config, any_ranks=is_under_way)
-    check_group_names(config.optimizer, recipe.group_names)
-    check_tracking(config)
-    Totals(recipe)  # checks the names
+    check_options(config, recipe)
     distributed.on_first_rank(folder.check_usable)
     if offloads_optimizer(settings):
         say("Preparing DeepSpeed's CPU optimiser. The first time, compiling it takes a minute or two.")
         compile_cpu_optimizer()
 
-    feed, held_out = open_feeds(config, recipe.reader)
-    evaluators = {split: Evaluator(config, recipe, sets) for split, sets in held_out.items() if sets}
-    if "eval" in evaluators:
-        check_metric(config.eval, recipe, evaluators["eval"].keys)
-    identity = identify(config, recipe, precision, held_out["eval"])
+    with distributed.slow_stage("opening the data", "load"):
+        feed, evaluators = open_data(config, recipe, longest_only)
+    identity = identify(config, recipe, precision, evaluators)
 
     distributed.on_first_rank(folder.claim)
     if config.debug:
@@ -64,17 +79,19 @@ def build_trainer(config: RunConfig, recipe: Recipe) -> Trainer | None:
         source = open_pretrained(config, recipe)
         state, run_id = Progress(), distributed.on_first_rank(lambda: folder.start(config))
 
+    rank_log.open(folder.logs / f"rank-{distributed.rank()}.log")
     trackers = Trackers(config, run_id, state.step if saved else None)
     say(f"{building.describe_layout(config, settings)}, {_describe_batch(config.train, settings)}")
     try:
-        model = building.build_model(config, recipe, settings)
-        learner = Learner(config, recipe, building.training_engine(config, recipe, model, settings))
-        if saved:
-            restore(learner, saved)
-            distributed.on_first_rank(lambda: _rewind(folder, config, saved))
-        else:
-            start_from(learner, source, folder)
-            seed_rank(config.seed, distributed.rank())
+        with distributed.slow_stage("loading the weights", "load"):
+            model = building.build_model(config, recipe, settings)
+            learner = Learner(config, recipe, building.training_engine(config, recipe, model, settings))
+            if saved:
+                restore(learner, saved)
+                distributed.on_first_rank(lambda: _rewind(folder, config, saved))
+            else:
+                start_from(learner, source, folder)
+                seed_rank(config.seed, distributed.rank())
     except BaseException:
         trackers.close(has_failed=True)
         raise

@@ -1,20 +1,22 @@
 """Requests to save and exit. Any rank may get one, and all act on it at the same point."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-import psutil
-
 from monet_ds import distributed
-from monet_ds.lifeline import is_alive
+from monet_ds.cluster.variables import REQUEUE_REQUEST, SIGNALS_FOLDER, STOP_REQUEST
+from monet_ds.errors import TrainingError
+from monet_ds.job.launcher import is_alive, launcher_processes
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_LAUNCHER_GONE, _STOP_FILE = "the end of the launcher", "STOP"
-_REASONS = (None, _LAUNCHER_GONE, *(number.name for number in reversed(_SIGNALS)), _STOP_FILE)
+_LAUNCHER_GONE, _STOP_FILE, _JOB_SIGNAL = "the end of the launcher", "STOP", "a signal to the job"
+# Of several, the last counts.
+_REASONS = (None, _LAUNCHER_GONE, _JOB_SIGNAL, *(number.name for number in reversed(_SIGNALS)), _STOP_FILE)
 
 
 class Stopped(Exception):
@@ -23,42 +25,49 @@ class Stopped(Exception):
 
 class StopRequests:
     def __init__(self, stop_file: Path) -> None:
-        self._stop_file = stop_file
+        self._files = {_STOP_FILE: stop_file}
+        self._signals_folder = Path(folder) if (folder := os.environ.get(SIGNALS_FOLDER)) else None
+        if self._signals_folder:
+            self._files[_JOB_SIGNAL] = self._signals_folder / STOP_REQUEST
         self._signalled: set[str] = set()
-        self._launchers = _launcher_processes()
+        # On one node, the `deepspeed` command dies of a signal without passing it on to the ranks.
+        self._launchers = launcher_processes()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         is_main_thread = threading.current_thread() is threading.main_thread()
         earlier = {number: signal.signal(number, self._note) for number in _SIGNALS if is_main_thread}
+        held_back = signal.pthread_sigmask(signal.SIG_UNBLOCK, earlier)  # see cluster/shield.py
         try:
             yield
         finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, held_back)
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
     def check(self) -> None:
         """Every rank must call this."""
         reasons: set[str | None] = {None, *self._signalled}
-        if distributed.rank() == 0 and self._stop_file.exists():
-            reasons.add(_STOP_FILE)
+        if distributed.rank() == 0:
+            reasons.update(reason for reason, file in self._files.items() if file.exists())
         if not all(map(is_alive, self._launchers)):
             reasons.add(_LAUNCHER_GONE)
         if reason := _REASONS[distributed.max_over_ranks(max(map(_REASONS.index, reasons)))]:
             raise Stopped(reason)
 
+    def ask_to_be_requeued(self, reason: Stopped, has_advanced: bool) -> None:
+        """Once the run is saved, if it was SLURM that stopped it."""
+        if not (self._signals_folder and "SLURM_JOB_ID" in os.environ):
+            return
+        if str(reason) == _JOB_SIGNAL and not has_advanced:
+            raise TrainingError(
+                "The job's time ran out before it had trained a step, and a requeued job would fare no "
+                "better. Submit it with a longer --time."
+            )
+        if str(reason) in (_JOB_SIGNAL, signal.SIGTERM.name, signal.SIGUSR1.name):
+            distributed.on_first_rank((self._signals_folder / REQUEUE_REQUEST).touch)
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and signal.SIGINT.name in self._signalled:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         self._signalled.add(signal.Signals(number).name)
-
-
-def _launcher_processes() -> list[psutil.Process]:
-    """On one node, the `deepspeed` command dies of a signal without passing it on to the ranks."""
-    with suppress(psutil.Error):
-        launcher = psutil.Process().parent()
-        if launcher and "deepspeed.launcher.launch" in launcher.cmdline():
-            runner = launcher.parent()
-            is_runner = runner and any("deepspeed" in word for word in runner.cmdline()[:3])
-            return [launcher, runner] if runner and is_runner else [launcher]
-    return []

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from monet_ds import distributed, lifeline
+from monet_ds import distributed
 from monet_ds.engine import building, evaluation, feed, learner, tracking
 from monet_ds.engine.checkpoints import deepspeed_io, saving
 
@@ -115,10 +115,6 @@ def stop_after(step, run):
 
 def add_to_path(folder):
     sys.path.append(str(folder))
-
-
-def impatience():
-    lifeline.SILENT_POLLS = 8
 
 
 def convert_with_workers():

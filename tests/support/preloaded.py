@@ -10,7 +10,9 @@ for name in (
     "pytest",
     "deepspeed.runtime.zero.muon.muon_optimizer",  # DeepSpeed imports it late, and it takes seconds
     "monet_ds.cli.main",
+    "deepspeed.launcher.runner",
     "monet_ds.engine.setup",
+    "monet_ds.job.session",
     "monet_ds.recipes.latent.recipe",
     "monet_ds.recipes.llada.recipe",
     "tests.support.faults",

@@ -3,10 +3,12 @@
 import json
 import sys
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 from monet_ds.config.loader import load_config
 from monet_ds.environment import prepare_process
+from monet_ds.rank_log import rank_log
 from monet_ds.recipes.registry import build_recipe, find_schema
 
 prepare_process("auto")
@@ -70,5 +72,6 @@ observe(triton_pool, "pool", lambda: notes.update(triton_pool=1))
 
 distributed.start()
 for overrides in json.loads(sys.argv[-1]):
-    train(load_config(Path(sys.argv[-2]), overrides, find_schema))
+    with closing(rank_log):
+        train(load_config(Path(sys.argv[-2]), overrides, find_schema))
 distributed.stop()

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 from monet_ds import distributed
 from monet_ds.config.changes import changed_settings
+from monet_ds.config.data import Split
 from monet_ds.config.schema import Precision, RunConfig
 from monet_ds.data.reader import digest
 from monet_ds.engine.checkpoints.manifest import Identity, Origin, Progress, Saved
+from monet_ds.engine.evaluation import Evaluator
 from monet_ds.engine.feed import Feed
 from monet_ds.engine.recipe import Recipe
 from monet_ds.errors import UserError
@@ -28,10 +30,11 @@ _MERGE = "To train other adapters on this result, name its `monet-ds export --me
 
 
 def identify(
-    config: RunConfig, recipe: Recipe, precision: Precision, held_out: Mapping[str, Feed]
+    config: RunConfig, recipe: Recipe, precision: Precision, evaluators: Mapping[Split, Evaluator]
 ) -> Identity:
     settings = config.model_dump(mode="json")
     settings["train"]["precision"] = precision
+    held_out = evaluators["eval"].sets if "eval" in evaluators else {}
     rows = {name: feed.content for name, feed in held_out.items()}
     return Identity(settings=settings, origins=_origins(recipe), held_out=digest(rows))
 

@@ -34,7 +34,8 @@ def restore(learner: Learner, saved: Saved) -> None:
         deepspeed_io.load_same_layout(learner.engine, saved)
     elif manifest.progress.updates:
         say(f"Converting the checkpoint from {_describe(then)} to {_describe(now)}.")
-        _load_converted(learner, saved)
+        with distributed.slow_stage(f"converting step {manifest.progress.step}", "convert"):
+            _load_converted(learner, saved)
     else:  # Adam has no state yet, and the converter needs it
         load_weights(model, opened_on_first_rank(lambda: deepspeed_io.master_weights(saved)), learner.masters)
 

@@ -73,6 +73,10 @@ class CheckpointSaver:
         return bool(settings.every_minutes and distributed.max_over_ranks(minutes >= settings.every_minutes))
 
     def save(self, state: Progress) -> Path:
+        with distributed.slow_stage(f"saving step {state.step}", "save"):
+            return self._save(state)
+
+    def _save(self, state: Progress) -> Path:
         started, path = time.monotonic(), store.folder_of(self._folder.checkpoints, state.step)
         try:
             if self._last and self._last.folder == path:

@@ -106,7 +106,7 @@ def test_a_killed_rank_ends_one_that_is_blocked(config):
 def test_a_rank_that_falls_silent_ends_the_others_even_in_a_save(config):
     """As if its node were gone. Saving has no timeout that would notice."""
     job = Job(
-        2, "train", config, hooks=[faults.impatience, faults.InSave(2, partial(faults.send, signal.SIGSTOP))]
+        2, "train", config, "timeouts.node=4", hooks=[faults.InSave(2, partial(faults.send, signal.SIGSTOP))]
     )
     job.processes[0].join(60)
     job.processes[1].kill()

@@ -1,0 +1,41 @@
+"""What this process is doing, for the watchdog: its stage, and a count that grows while it gets on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+Limit = Literal["start", "step", "save", "load", "convert"]
+
+
+class Stage(NamedTuple):
+    name: str
+    limit: Limit
+    """The key in `timeouts` that applies."""
+
+
+_stages = [Stage("setting up or closing down", "load")]
+_ticks = 0
+
+
+@contextmanager
+def stage(name: str, limit: Limit) -> Iterator[None]:
+    _stages.append(Stage(name, limit))
+    tick()
+    try:
+        yield
+    finally:
+        tick()
+        _stages.pop()
+
+
+def current_stage() -> Stage:
+    return _stages[-1]
+
+
+def tick() -> None:
+    global _ticks
+    _ticks += 1
+
+
+def ticks() -> int:
+    return _ticks

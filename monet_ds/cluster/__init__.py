@@ -1,0 +1,1 @@
+"""Starting a job on many nodes, by way of DeepSpeed's launcher and SLURM."""

@@ -1,0 +1,11 @@
+"""The environment variables by which `monet-ds launch` and the sbatch scripts talk to the ranks."""
+
+EXPECTED_RANKS = "MONET_DS_RANKS"
+PYTHON = "MONET_DS_PYTHON"
+SIGNALS_FOLDER = "MONET_DS_SIGNALS"
+"""Training saves and exits for STOP_REQUEST in it, and leaves REQUEUE_REQUEST if the job should go on."""
+STOP_REQUEST, REQUEUE_REQUEST = "stop", "requeue"
+ENVIRONMENT_FILE = "MONET_DS_ENVIRONMENT_FILE"
+"""It may hold secrets, so rank 0 removes it once all ranks are there."""
+DIRECTORY = "MONET_DS_DIRECTORY"
+"""The working directory, which DeepSpeed would pass to a shell unquoted."""
