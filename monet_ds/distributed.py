@@ -43,8 +43,9 @@ def start(timeout_seconds: float | None = None) -> None:
 
 def align_timeouts() -> None:
     """The groups that an engine makes get torch's default."""
+    set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)  # older releases
     for group in _groups():
-        dist.distributed_c10d._set_pg_timeout(_timeout, group)
+        set_timeout(_timeout, group)
 
 
 def calls_entered() -> int:

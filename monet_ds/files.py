@@ -17,6 +17,17 @@ from monet_ds.errors import TrainingError, UserError
 PARTIAL = ".partial"
 
 
+def shipped_folder(name: str) -> Path:
+    """A wheel carries it inside the package; a checkout has it beside the package."""
+    package = Path(__file__).parent
+    return next(path for path in (package / name, package.parent / name) if path.is_dir())
+
+
+def nearest_folder(path: Path) -> Path:
+    """`path`, or else the closest of its parents that exists."""
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 (never raises)
+
+
 def read_text(path: Path) -> str:
     """UTF-8, with or without a byte-order mark."""
     try:

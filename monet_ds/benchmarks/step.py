@@ -49,8 +49,14 @@ def measure(config_path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     """The trainer's own steps, without the checkpoint that would end them."""
     config = load_config(config_path, overrides, find_schema)
     with on_all_ranks(config) as recipe:
+        from monet_ds import distributed
         from monet_ds.engine.setup import build_trainer
+        from monet_ds.planning.census import take_census
+        from monet_ds.planning.memory import estimate_memory
+        from monet_ds.planning.plan import layout_of
 
+        census = take_census(config)
+        planned = estimate_memory(census, layout_of(config, census, distributed.world_size())).peak / 2**30
         trainer = build_trainer(config, recipe)
         assert trainer is not None
         trainer.learner.engine.train()
@@ -61,7 +67,8 @@ def measure(config_path: Path, overrides: Sequence[str]) -> dict[str, Any]:
         for name in ("seconds", "tokens_per_second", "mfu")
         if f"train/{name}" in steps[0]
     }
-    return medians | {"peak_memory_gib": max(step["train/peak_memory_gib"] for step in steps)}
+    peak = max(step["train/peak_memory_gib"] for step in steps)
+    return medians | {"peak_memory_gib": peak, "planned_gib": planned}
 
 
 def main() -> None:

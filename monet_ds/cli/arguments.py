@@ -16,6 +16,10 @@ from monet_ds.recipes.registry import find_schema
 
 Config = Annotated[Path, typer.Argument(help="A YAML run config.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Smoke = Annotated[
+    bool, typer.Option("--smoke", help="Only rehearse: train on the longest rows, save, resume and export.")
+]
 Ema = Annotated[bool | None, typer.Option(help="Take the moving average. Default: as ema.evaluate says.")]
 
 

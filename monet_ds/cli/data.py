@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from monet_ds.cli.arguments import Config, Overrides, load, only_the_report
+from monet_ds.cli.arguments import Config, Json, Overrides, load, only_the_report
 from monet_ds.cli.data_views import show_preview, show_report
 from monet_ds.config.schema import RunConfig
 from monet_ds.environment import prepare_process
@@ -23,7 +23,7 @@ app = typer.Typer(no_args_is_help=True, help="Look at a run's rows, or prepare t
 def check(
     config: Config,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Read every row, and report what is kept, what is dropped and why, the lengths and the mix."""
     with only_the_report():

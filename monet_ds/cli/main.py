@@ -10,8 +10,9 @@ from typing import Annotated
 
 import typer
 
-from monet_ds.cli import data
-from monet_ds.cli.arguments import Config, Ema, Overrides, load, load_stored, only_the_report
+from monet_ds.cli import cluster, data
+from monet_ds.cli.arguments import Config, Ema, Overrides, Smoke, load, load_stored, only_the_report
+from monet_ds.cluster.variables import DIRECTORY
 from monet_ds.config.data import Split
 from monet_ds.config.schema import Kernels, Precision
 from monet_ds.config.stored_runs import Wanted
@@ -19,12 +20,14 @@ from monet_ds.demo import run_demo
 from monet_ds.environment import is_first_rank
 from monet_ds.errors import UserError
 from monet_ds.presets.catalogue import PRESETS, write_preset
+from monet_ds.smoke import run_smoke
 from monet_ds.training import run_export, run_scoring, run_training
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")
+app.add_typer(cluster.app)
 
 
 @app.callback()
@@ -56,9 +59,9 @@ def init(
 
 
 @app.command()
-def train(config: Config, overrides: Overrides = None) -> None:
+def train(config: Config, overrides: Overrides = None, smoke: Smoke = False) -> None:
     """Train or resume in one process. For several ranks: deepspeed --module monet_ds train CONFIG."""
-    run_training(load(config, overrides))
+    (run_smoke if smoke else run_training)(load(config, overrides))
 
 
 @app.command("eval")
@@ -96,6 +99,8 @@ def export(
 
 
 def main() -> None:
+    if directory := os.environ.pop(DIRECTORY, None):
+        os.chdir(directory)
     try:
         app(prog_name="monet-ds")
     except UserError as error:

@@ -46,10 +46,16 @@ def choose_precision(config: RunConfig) -> Precision:
     return "bf16" if has_bf16 else "fp32"
 
 
-def checked_settings(config: RunConfig, any_ranks: bool) -> dict[str, Any]:
-    bf16 = choose_precision(config) == "bf16"
-    settings = build_deepspeed_config(config, distributed.world_size(), bf16, any_ranks)
-    check_with_deepspeed(settings, config.deepspeed)
+def settings_for(config: RunConfig, ranks: int, precision: Precision) -> dict[str, Any]:
+    """DeepSpeed's config for a job of `ranks`, which need not be this one."""
+    settings = build_deepspeed_config(config, ranks, precision == "bf16", any_ranks=True)
+    as_here = {"train_batch_size": settings["train_batch_size"] // ranks * distributed.world_size()}
+    check_with_deepspeed(settings | as_here, config.deepspeed)
+    return settings
+
+
+def checked_settings(config: RunConfig) -> dict[str, Any]:
+    settings = settings_for(config, distributed.world_size(), choose_precision(config))
     if settings != distributed.from_first_rank(settings):
         raise UserError(f"{config.deepspeed} is another file on rank {distributed.rank()} than on rank 0.")
     return settings
@@ -72,7 +78,7 @@ def build_model(config: RunConfig, recipe: Recipe, settings: dict[str, Any]) -> 
     model = recipe.build_model(Placement(DTYPES[precision], distributed.device(), sharder))
     freeze_target(model)
     if sharder is not None:
-        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", _reuse_distance(model))
+        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", reuse_distance(model))
     return model
 
 
@@ -116,7 +122,7 @@ def _check_groups(
         raise UserError("The recipe's model has no parameter that requires a gradient.")
 
 
-def _reuse_distance(model: nn.Module) -> int:
+def reuse_distance(model: nn.Module) -> int:
     """Two layers: enough to keep a layer gathered from its recomputation until its backward.
 
     DeepSpeed scans this far ahead, in Python, from every module call of each trace that it records.

@@ -7,11 +7,8 @@ from typing import Any
 from monet_ds.config.fields import SHIPPED_DEEPSPEED_NAME
 from monet_ds.config.schema import RunConfig, TrainSection
 from monet_ds.errors import UserError, suggestion
-from monet_ds.files import read_json_object
+from monet_ds.files import read_json_object, shipped_folder
 
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries the folder inside the package; a checkout has it beside the package.
-_SHIPPED = next(path for path in (_PACKAGE / "ds_configs", _PACKAGE.parent / "ds_configs") if path.is_dir())
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
 
@@ -126,7 +123,7 @@ def offloads_optimizer(settings: dict[str, Any]) -> bool:
 def _find(source: str) -> Path:
     if not SHIPPED_DEEPSPEED_NAME.fullmatch(source):
         return Path(source)
-    shipped = {path.stem: path for path in _SHIPPED.glob("*.json")}
+    shipped = {path.stem: path for path in shipped_folder("ds_configs").glob("*.json")}
     if source not in shipped:
         raise UserError(f"deepspeed: there is no shipped config '{source}'. {suggestion(source, shipped)}")
     return shipped[source]

@@ -20,6 +20,7 @@ from monet_ds.data.reader import RowReader, Span, digest
 from monet_ds.data.rows import Fields, Measure
 from monet_ds.engine.weights import load_weights, match_weights
 from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.models.footprint import Footprint
 from monet_ds.models.loading import Placement
 from monet_ds.models.weights import Weight, named_tensors, write_weights
 
@@ -128,6 +129,10 @@ class Recipe(ABC):
     def build_reader(cls, config: Any) -> RowReader:
         """For the commands that look at rows only."""
         return cls(config).reader
+
+    def footprint(self, model: Any, batch: Any) -> Footprint | None:
+        """For `monet-ds plan`: the model is on the meta device, and the batch holds the longest row."""
+        return None
 
     def adopt_weights(self, model: Any, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
         """Tensors that are about to be loaded, under the model's own names."""

@@ -17,6 +17,7 @@ from monet_ds.config.schema import LOGS_FOLDER, RunConfig
 from monet_ds.errors import UserError
 from monet_ds.files import (
     PARTIAL,
+    nearest_folder,
     read_json_object,
     sync,
     unused_name,
@@ -48,14 +49,29 @@ class RunFolder:
     def exists(self) -> bool:
         return self._manifest.is_file()
 
-    def check_usable(self) -> None:
+    def check_usable(self, claim: bool = True) -> None:
         """Refuse a folder in which the run would overwrite something, or in which another is under way."""
         for file in (self.config, self.metrics):
             if file.exists() and not self.exists:
                 raise UserError(f"The run would overwrite {file}, which no run wrote. {_ELSEWHERE}")
         if self.exists:
             self._described()
+        if self.exists and claim:
             self.claim()
+
+    def check_writable(self) -> None:
+        nearest = nearest_folder(self.path)
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UserError(
+                f"Cannot write to output_dir {self.path}: {nearest} is no folder that you may write."
+            )
+
+    def check_unfinished(self) -> None:
+        if self.final.exists():
+            raise UserError(f"{self.path} already holds a finished run. {_ELSEWHERE}")
+
+    def describe_finished(self, step: int) -> str:
+        return f"This run has finished, at step {step}. Its weights are in {self.final}."
 
     def claim(self) -> None:
         """The kernel holds the lock, so it ends with the process, however that ends."""
@@ -99,8 +115,7 @@ class RunFolder:
 
     def start(self, config: RunConfig) -> str:
         """From step 1. Returns the run's id, which outlasts an attempt that saved nothing."""
-        if self.final.exists():
-            raise UserError(f"{self.path} already holds a finished run. {_ELSEWHERE}")
+        self.check_unfinished()
         run_id = (self._described().get("run_id") if self.exists else None) or secrets.token_hex(8)
         with writing(f"to output_dir {self.path}"):
             if self.metrics.exists():

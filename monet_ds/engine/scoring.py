@@ -23,13 +23,18 @@ from monet_ds.rank_log import rank_log
 REPORT_VERSION = 1
 
 
-def score_run(config: RunConfig, recipe: Recipe, wanted: Wanted, split: Split | None) -> dict[str, Any]:
-    config = config.model_copy(update={"mode": "test"})
+def choose_split(config: RunConfig, split: Split | None) -> Split:
     split = split or ("test" if config.data.test else "eval")
     if not (getattr(config.data, split) or (split == "eval" and config.data.holdout)):
         keys = "data.test" if split == "test" else "data.test, data.eval or data.holdout"
         raise UserError(f"There are no rows to score. Set {keys}.")
-    settings = building.checked_settings(config, any_ranks=True)
+    return split
+
+
+def score_run(config: RunConfig, recipe: Recipe, wanted: Wanted, split: Split | None) -> dict[str, Any]:
+    config = config.model_copy(update={"mode": "test"})
+    split = choose_split(config, split)
+    settings = building.checked_settings(config)
     source, is_own = _open_weights(config, recipe, wanted)
     evaluator = Evaluator(config, recipe, open_sets(config, recipe.reader, split))
 

@@ -13,7 +13,7 @@ from monet_ds.engine.checkpoints.changes import check_resumable, identify
 from monet_ds.engine.checkpoints.manifest import Progress, Saved
 from monet_ds.engine.checkpoints.restoring import restore
 from monet_ds.engine.checkpoints.saving import CheckpointSaver
-from monet_ds.engine.deepspeed_config import offloads_optimizer
+from monet_ds.engine.deepspeed_config import accumulation_steps, offloads_optimizer
 from monet_ds.engine.evaluation import Evaluator
 from monet_ds.engine.feed import Feed
 from monet_ds.engine.feeds import open_feeds
@@ -30,6 +30,13 @@ from monet_ds.engine.totals import Totals
 from monet_ds.engine.tracking import Trackers, check_tracking
 from monet_ds.progress import say
 from monet_ds.rank_log import rank_log
+
+
+def check_batch(config: RunConfig, ranks: int) -> None:
+    """A new run can still choose a batch size that suits its ranks. One under way cannot."""
+    checkpoints = RunFolder(config.run_dir).checkpoints
+    is_under_way = distributed.on_first_rank(lambda: bool(store.stored_steps(checkpoints)))
+    accumulation_steps(config.train, ranks, any_ranks=is_under_way)
 
 
 def check_options(config: RunConfig, recipe: Recipe) -> None:
@@ -51,9 +58,8 @@ def open_data(
 def build_trainer(config: RunConfig, recipe: Recipe, longest_only: bool = False) -> Trainer | None:
     """None if the run has already finished. `longest_only` is for a smoke test."""
     folder, precision = RunFolder(config.run_dir), building.choose_precision(config)
-    # A new run can still choose a batch size that suits its ranks. One under way cannot.
-    is_under_way = distributed.on_first_rank(lambda: bool(store.stored_steps(folder.checkpoints)))
-    settings = building.checked_settings(config, any_ranks=is_under_way)
+    check_batch(config, distributed.world_size())
+    settings = building.checked_settings(config)
     check_options(config, recipe)
     distributed.on_first_rank(folder.check_usable)
     if offloads_optimizer(settings):
@@ -71,7 +77,7 @@ def build_trainer(config: RunConfig, recipe: Recipe, longest_only: bool = False)
     if saved:
         state, run_id = check_resumable(config, saved, identity, feed), saved.manifest.run_id
         if is_over(config, state, feed.total_steps) and distributed.on_first_rank(folder.final.exists):
-            say(f"This run has finished, at step {state.step}. Its weights are in {folder.final}.")
+            say(folder.describe_finished(state.step))
             folder.release()
             return None
         say(f"Continuing from step {state.step} of {feed.total_steps}.")

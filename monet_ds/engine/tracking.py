@@ -1,6 +1,7 @@
 """Sending metrics to Weights & Biases and TensorBoard, from rank 0. Neither can end a run under way."""
 
 import importlib.util
+import netrc
 import os
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from monet_ds.errors import UserError
 from monet_ds.progress import say
 
 _SECONDS_TO_CLOSE_AFTER_FAILURE = 3
+_WANDB_REMEDY = "Run `wandb login`, set WANDB_MODE=offline, or set tracking.wandb=null."
 
 
 class _Tracker(Protocol):
@@ -27,6 +29,16 @@ class _Tracker(Protocol):
 def check_tracking(config: RunConfig) -> None:
     if config.tracking.tensorboard and not config.debug and not importlib.util.find_spec("tensorboard"):
         raise UserError("tracking.tensorboard needs TensorBoard. Run: pip install 'monet-ds[tensorboard]'")
+
+
+def warn_without_login(config: RunConfig) -> None:
+    """Only a warning, since W&B has other places for its key and its mode."""
+    has_key = any(os.environ.get(f"WANDB_{name}") for name in ("API_KEY", "IDENTITY_TOKEN_FILE", "MODE"))
+    if config.tracking.wandb and not config.debug and not has_key:
+        with suppress(OSError, netrc.NetrcParseError):
+            has_key = "wandb" in str(netrc.netrc(os.environ.get("NETRC")))
+        if not has_key:
+            say(f"There seems to be no key for tracking.wandb, which would end the job. {_WANDB_REMEDY}")
 
 
 class Trackers:
@@ -86,10 +98,7 @@ class _Wandb:
             self._run = wandb.init(**options)
         except Exception as error:  # the client's own errors, pydantic's and the network's
             if not is_resumed:
-                raise UserError(
-                    f"Weights & Biases did not start: {error}\nRun `wandb login`, set WANDB_MODE=offline, "
-                    "or set tracking.wandb=null."
-                ) from error
+                raise UserError(f"Weights & Biases did not start: {error}\n{_WANDB_REMEDY}") from error
             say(f"Weights & Biases did not start, so it logs offline. Upload with `wandb sync`. {error}")
             self._run = wandb.init(**options, mode="offline")
         # Its own counter cannot go back, so it would drop the steps that a resumed run repeats.

@@ -14,6 +14,7 @@ from monet_ds import distributed
 from monet_ds.cluster.hostfile import is_this_node, read_hostfile
 from monet_ds.cluster.variables import EXPECTED_RANKS
 from monet_ds.errors import UserError
+from monet_ds.files import nearest_folder
 from monet_ds.job.launcher import runner_arguments
 from monet_ds.job.meeting import Meeting, wait_until
 from monet_ds.versions import installed_versions
@@ -84,8 +85,7 @@ def check_shared(meeting: Meeting, folder: Path) -> None:
 
     def leave_token() -> Path | None:
         with suppress(OSError):  # a run that needs to write there says so later
-            nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
-            (token := nearest / f".monet-ds-{secrets.token_hex(8)}").touch()
+            (token := nearest_folder(folder) / f".monet-ds-{secrets.token_hex(8)}").touch()
             return token
         return None
 

@@ -1,5 +1,8 @@
 """A pretrained model's folder: its config and its safetensors files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,13 +25,25 @@ _DESCRIBING_FILES = (
     "processor_config.json",
 )
 _HUB_SETTINGS, _HUB_WEIGHTS = ["*.json", "*.txt", "*.jinja", "*.model"], ["model*.safetensors"]
+_wants_weights = ContextVar("wants_weights", default=True)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Checkpoints opened inside need only their settings, and make models for the meta device alone."""
+    token = _wants_weights.set(False)
+    try:
+        yield
+    finally:
+        _wants_weights.reset(token)
 
 
 class Checkpoint:
     def __init__(self, source: str | Path, *, fetch_weights: bool = True) -> None:
         """`source` is a folder, or a name on the Hugging Face Hub."""
         self.source = str(source)
-        self.folder = _find_folder(source, _HUB_SETTINGS + _HUB_WEIGHTS * fetch_weights)
+        self.has_weights = fetch_weights and _wants_weights.get()
+        self.folder = _find_folder(source, _HUB_SETTINGS + _HUB_WEIGHTS * self.has_weights)
         if not (self.folder / "config.json").is_file():
             is_adapter = (self.folder / "adapter_config.json").is_file()
             remedy = "It is a LoRA adapter: merge it first." if is_adapter else "Name a model's folder."

@@ -61,8 +61,9 @@ class Skeleton:
 
         layers = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
         self._token_tables = [layer.weight for layer in layers]
-        self._stored_names = {rename(name): name for name in checkpoint.tensors}
-        self._check_against_stored()
+        if checkpoint.has_weights:
+            self._stored_names = {rename(name): name for name in checkpoint.tensors}
+            self._check_against_stored()
 
     def load(self, placement: Placement) -> Any:
         """Fill the model, unless it is to stay on the meta device."""
@@ -70,6 +71,7 @@ class Skeleton:
         self._stored = {
             parameter: self.checkpoint.tensors[self._stored_names[name]]
             for name, parameter in self.model.named_parameters()
+            if self.checkpoint.has_weights
         }
         if placement.device.type != "meta":
             self._load_weights(placement)

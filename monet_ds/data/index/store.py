@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from monet_ds.errors import UserError
+from monet_ds.files import nearest_folder
 
 FORMAT_VERSION = 1
 _SECONDS_UNTIL_ABANDONED = 24 * 3600
@@ -121,7 +122,7 @@ def are_unchanged(stamps: dict[str, str]) -> bool:
 def _default_folder() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()  # noqa: PTH111
     folder = cache / "monet-ds" / "index"
-    if os.access(next(place for place in (folder, *folder.parents) if os.path.exists(place)), os.W_OK):  # noqa: PTH110
+    if os.access(nearest_folder(folder), os.W_OK):
         return folder
     # Containers and compute nodes often have a home that cannot be written.
     folder = Path(tempfile.gettempdir()) / f"monet-ds-index-{os.getuid()}"

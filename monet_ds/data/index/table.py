@@ -74,6 +74,11 @@ class Index:
     def records(self) -> np.ndarray:
         return self._table.values
 
+    def stored_bytes(self) -> int:
+        """Of the table, which is kept in parts too, and of the files that were converted."""
+        copies = (file.seekable for file in self.data_files if file.seekable != file.path)
+        return 2 * self.records.nbytes + sum(copy.stat().st_size for copy in copies)
+
     def kept(self) -> MappedArray:
         return self.store.array(
             f"{self.table_name}.kept", lambda: np.flatnonzero(self.records["status"] == Status.KEPT)

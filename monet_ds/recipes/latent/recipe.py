@@ -2,11 +2,13 @@
 
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.models.footprint import Footprint
 from monet_ds.models.loading import Placement
 from monet_ds.models.qwen_vl import qwen_vl_skeleton
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
 from monet_ds.recipes.latent.config import LatentRun
+from monet_ds.recipes.latent.footprint import latent_footprint
 from monet_ds.recipes.latent.objective import LatentModel
 from monet_ds.recipes.latent.reader import LatentReader
 from monet_ds.recipes.latent.teacher import Teacher, TeacherPlan
@@ -42,6 +44,9 @@ class LatentRecipe(PretrainedRecipe):
 
     def trainable(self, model: LatentModel) -> TrainableModel:
         return model.student
+
+    def footprint(self, model: LatentModel, batch: LatentBatch) -> Footprint:
+        return latent_footprint(model, batch, self.settings.train_vision)
 
     def loss(self, model: LatentModel, batch: LatentBatch, backprop: Backprop | None) -> Loss:
         return model.loss(batch, backprop)

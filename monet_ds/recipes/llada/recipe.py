@@ -3,6 +3,7 @@
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.errors import UserError
 from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.models.footprint import STATES_OUTSIDE_LAYERS, Footprint, embedding_gathers, trace_decoder
 from monet_ds.models.llada import bidirectional_skeleton
 from monet_ds.models.loading import Placement
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
@@ -40,6 +41,19 @@ class LladaRecipe(PretrainedRecipe):
 
     def trainable(self, model: TrainableModel) -> TrainableModel:
         return model
+
+    def footprint(self, model: TrainableModel, batch: DiffusionBatch) -> Footprint:
+        decoder, length = model.pretrained.model, batch.input_ids.shape[1]
+        stack = trace_decoder(decoder, length, masked=self.config.train.micro_batch_size > 1)
+        return Footprint(
+            parts={"embedding": decoder.embed_tokens, "head": model.head, "decoder": decoder},
+            stacks=[stack],
+            other_bytes=STATES_OUTSIDE_LAYERS * stack.input,
+            supervised=length,
+            head=model.head.weight,
+            gathers=[(decoder.layers, 2), (model.head, 1), *embedding_gathers(decoder)],
+            reductions=[(model, 1)],
+        )
 
     def loss(self, model: TrainableModel, batch: DiffusionBatch, backprop: Backprop | None) -> Loss:
         output = model.pretrained.model(

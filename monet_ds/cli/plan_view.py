@@ -1,0 +1,70 @@
+"""Printing what `monet-ds plan` finds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from monet_ds.sizes import format_bytes
+
+
+def show_plan(report: Mapping[str, Any]) -> None:
+    print(
+        f"{report['nodes']} x {report['gpus']} GPUs of {format_bytes(report['gpu_memory'])}, "
+        f"{report['precision']}: {report['steps']} steps, rows of up to {report['longest_row']} tokens"
+    )
+    print(_as_overrides(report["settings"]))
+    counts = {
+        f"{name} ({kind})": count for kind, own in report["parameters"].items() for name, count in own.items()
+    }
+    _section(
+        "Parameters", {name: f"{count:,}" for name, count in (counts | {"all": sum(counts.values())}).items()}
+    )
+
+    memory, disk = report["memory"], report["disk"]
+    parts = _sizes(
+        {name: memory[name] for name in ("weights", "gradients", "optimizer", "activations", "loss")}
+    )
+    if not memory["has_activations"]:
+        parts |= dict.fromkeys(("activations", "loss"), "not known")
+    totals = {"at the peak (they do not coincide)": memory["peak"], "with a reserve": memory["needed"]}
+    if memory["host"]:
+        totals["host memory of each node"] = memory["host"] * report["gpus"]
+    _section("Memory of each GPU", parts | _sizes(totals))
+    _section("Traffic of each GPU in a step, each way", _sizes(report["traffic"]))
+    on_disk = {
+        "a checkpoint": disk["checkpoint"],
+        "final weights": disk["final"],
+        f"output_dir with {disk['checkpoints_at_once']} checkpoints": disk["output"],
+        "free there": disk["free"],
+        "more to resume on another layout": disk["converting"],
+        "data index cache": disk["index_cache"],
+        "model cache": disk["model_cache"],
+    }
+    _section("Disk", _sizes(on_disk))
+    print("", *_advice(report), *report["problems"], sep="\n")
+
+
+def _advice(report: Mapping[str, Any]) -> list[str]:
+    verdicts = {
+        True: "As configured, it fits.",
+        False: "As configured, it does not fit.",
+        None: "This recipe's activations are not known. `monet-ds launch --smoke` measures them.",
+    }
+    if (choice := report["recommended"]) is None:
+        return [verdicts[report["fits"]], "Nothing fits. Use more GPUs or LoRA, or lower data.max_length."]
+    host = f", and {format_bytes(choice['host'] * report['gpus'])} of each node" * bool(choice["host"])
+    heading = f"Recommended, with {format_bytes(choice['needed'])} of each GPU{host}:"
+    return [verdicts[report["fits"]], heading, f"  {_as_overrides(choice['settings'])}"]
+
+
+def _as_overrides(settings: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in settings.items()
+    )
+
+
+def _sizes(values: Mapping[str, int]) -> dict[str, str]:
+    return {name: format_bytes(size) for name, size in values.items()}
+
+
+def _section(title: str, values: Mapping[str, str]) -> None:
+    print(f"\n{title}", *(f"  {name:<36}{value:>15}" for name, value in values.items()), sep="\n")

@@ -1,0 +1,62 @@
+"""The environment of workers that ssh starts. DeepSpeed would put it on their command lines."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from monet_ds.errors import UserError
+
+_NAMES = {
+    *(
+        "PATH",
+        "LD_LIBRARY_PATH",
+        "LD_PRELOAD",
+        "LIBRARY_PATH",
+        "CPATH",
+        "CC",
+        "CXX",
+        "VIRTUAL_ENV",
+        "CONDA_PREFIX",
+    ),
+    *("XDG_CACHE_HOME", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NETRC"),
+    *(case(f"{kind}_proxy") for kind in ("http", "https", "no", "all") for case in (str.lower, str.upper)),
+}
+# DeepSpeed exports these itself, from its own environment.
+_ON_COMMAND_LINE = ("PYTHON", "NCCL", "MLFLOW", "MV2", "UCX")
+_PREFIXES = (
+    *_ON_COMMAND_LINE,
+    *("HF_", "HUGGING", "TRANSFORMERS_", "TOKENIZERS_", "WANDB_", "MONET_DS_", "DS_", "DEEPSPEED_"),
+    *("TORCH", "PYTORCH_", "TRITON_", "CUDA_", "CUBLAS_", "GLOO_", "FI_", "OMP_", "MKL_"),
+)
+_OF_THIS_NODE = {"CUDA_VISIBLE_DEVICES", "DS_ENV_FILE"}
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+def forwarded(environment: Mapping[str, str], also: Sequence[str]) -> dict[str, str]:
+    for name in also:
+        if name not in environment or not _NAME.fullmatch(name):
+            raise UserError(
+                f"--env: {name.partition('=')[0]} is not a variable that is set here. Export it, and give "
+                "only its name."
+            )
+    usual = (name for name in environment if name in _NAMES or name.startswith(_PREFIXES))
+    names = {name for name in usual if _NAME.fullmatch(name)} - _OF_THIS_NODE | set(also)
+    return {name: environment[name] for name in sorted(names)}
+
+
+def kept_from_deepspeed(environment: Mapping[str, str]) -> dict[str, str]:
+    """Its own environment. It needs PYTHONPATH to start."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if name == "PYTHONPATH" or not name.startswith(_ON_COMMAND_LINE)
+    }
+
+
+def write_environment(path: Path, variables: Mapping[str, str]) -> None:
+    """A shell script that only its owner can read."""
+    lines = (f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(os.fsencode("".join(lines)))

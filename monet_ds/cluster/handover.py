@@ -1,0 +1,85 @@
+"""DeepSpeed's launcher as a child process."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from monet_ds.cluster.variables import EXPECTED_RANKS, STOP_REQUEST
+from monet_ds.environment import free_port
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_OWN_EXIT_CODES = (0, 1, 2, 130)
+
+
+class Command(NamedTuple):
+    words: list[str]
+    environment: dict[str, str]
+    directory: Path | None = None
+
+
+def deepspeed_words() -> list[str]:
+    """Of this Python environment, which need not be active."""
+    script = Path(sys.executable).with_name("deepspeed")
+    return [
+        *([str(script)] if script.is_file() else [sys.executable, "-m", "deepspeed.launcher.runner"]),
+        "--quiet",
+    ]
+
+
+def local_command(ranks: int, arguments: Sequence[str], environment: Mapping[str, str]) -> Command:
+    """`arguments` are those of `monet-ds`."""
+    import torch
+
+    environment = {**environment, EXPECTED_RANKS: str(ranks)}
+    if not torch.cuda.is_available():
+        environment.setdefault("DS_ACCELERATOR", "cpu")
+    # An empty name keeps the launcher from finding a site's own hostfile, in /job/hostfile.
+    words = [
+        *deepspeed_words(),
+        "--hostfile",
+        "",
+        "--num_gpus",
+        str(ranks),
+        "--master_port",
+        str(free_port()),
+    ]
+    program = ["--module", "monet_ds"]
+    if (devices := environment.pop("CUDA_VISIBLE_DEVICES", None)) is not None:  # it would number them from 0
+        program = ["--no_python", "--no_local_rank", "env", f"CUDA_VISIBLE_DEVICES={devices}"]
+        program += [sys.executable, "-u", "-m", "monet_ds"]
+    return Command([*words, *program, *arguments], environment)
+
+
+def hand_over(command: Command, signals_folder: Path) -> int:
+    """A first signal asks the ranks to save, which the launcher would give 30 s. A second goes to it."""
+    process = subprocess.Popen(
+        command.words,
+        env=command.environment,
+        cwd=command.directory,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    request = signals_folder / STOP_REQUEST
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        with suppress(OSError):
+            if request.exists() and number in (signal.SIGINT, signal.SIGTERM):
+                os.killpg(process.pid, signal.SIGINT)
+            else:
+                request.touch()
+                os.write(2, b"\nThe run will save and stop. Press Ctrl-C again to end it sooner.\n")
+
+    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+    earlier = {number: signal.signal(number, on_signal) for number in heeded}
+    try:
+        code = process.wait()
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    return code if code in _OWN_EXIT_CODES else 1

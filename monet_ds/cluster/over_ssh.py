@@ -1,0 +1,146 @@
+"""The `deepspeed --hostfile` command. It joins its arguments into one line for pdsh and a remote shell."""
+
+import math
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from monet_ds.cluster.forwarding import kept_from_deepspeed, write_environment
+from monet_ds.cluster.handover import Command, deepspeed_words
+from monet_ds.cluster.hostfile import Hosts, format_hostfile
+from monet_ds.cluster.variables import DIRECTORY, ENVIRONMENT_FILE, EXPECTED_RANKS
+from monet_ds.errors import UserError
+
+DEFAULT_PORT = 29500
+_SECONDS_TO_ANSWER, _KEEPALIVE_SECONDS, _MOST_AT_ONCE = 60, 5, 32
+_NO_FILE, _NO_DIRECTORY, _SSH_FAILED = 91, 92, 255
+_PRINT_PORT = "from monet_ds.environment import free_port; print(free_port())"
+
+
+@dataclass(frozen=True)
+class SshJob:
+    hosts: Hosts
+    folder: Path
+    """Private, and on the shared disk."""
+    variables: Mapping[str, str]
+    """For the workers."""
+
+    @property
+    def _hostfile(self) -> Path:
+        return self.folder / "hostfile"
+
+    @property
+    def _environment_file(self) -> Path:
+        return self.folder / "environment"
+
+    def write(self) -> None:
+        self._hostfile.write_text(format_hostfile(self.hosts))
+        own = {
+            EXPECTED_RANKS: sum(self.hosts.values()),
+            ENVIRONMENT_FILE: self._environment_file,
+            DIRECTORY: Path.cwd(),
+        }
+        write_environment(
+            self._environment_file, {**self.variables, **{name: str(each) for name, each in own.items()}}
+        )
+
+    def probe(self) -> int:
+        """Check that every node could start a rank. Returns a port that is free on the first."""
+        for tool in ("ssh", "pdsh"):
+            if not shutil.which(tool):
+                raise UserError(
+                    f"DeepSpeed needs {tool} for a hostfile. Install it on this node, or use --slurm."
+                )
+        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
+            answers = list(threads.map(self._ask, self.hosts))
+        if problems := [answer for answer in answers if isinstance(answer, str)]:
+            raise UserError("\n".join(problems))
+        return int(answers[0])
+
+    def _ask(self, host: str) -> int | str:
+        """A free port, or what is wrong."""
+        file, directory = shlex.quote(str(self._environment_file)), shlex.quote(str(Path.cwd()))
+        python = shlex.join([sys.executable, "-c", _PRINT_PORT])
+        script = (
+            f"test -r {file} || exit {_NO_FILE}; . {file}; cd {directory} || exit {_NO_DIRECTORY}; {python}"
+        )
+        command = [
+            "ssh",
+            "-o",
+            "BatchMode=yes",
+            "-o",
+            f"ConnectTimeout={_SECONDS_TO_ANSWER // 4}",
+            host,
+            script,
+        ]
+        try:
+            result = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_SECONDS_TO_ANSWER,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            return f"{host} did not answer within {_SECONDS_TO_ANSWER} s. Check the node and its disks."
+        port, cause = (result.stdout.split() or [""])[-1], (result.stderr.strip().splitlines() or [""])[-1]
+        if result.returncode == 0 and port.isdecimal():
+            return int(port)
+        if result.returncode == _SSH_FAILED:
+            return (
+                f"{host} cannot be reached by ssh without a password ({cause}). Mend that, or leave it out."
+            )
+        if result.returncode == _NO_FILE:
+            return f"{host} does not see {self.folder.parent}. Put output_dir on a disk that all nodes share."
+        if result.returncode == _NO_DIRECTORY:
+            return f"{host} has no {Path.cwd()}. Start from a folder that all nodes have."
+        return f"{host} cannot import monet_ds with {sys.executable} ({cause}). Install it at the same path."
+
+    def command(
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        address: str | None,
+        port: int,
+        patience: float | None,
+    ) -> Command:
+        """After `patience` seconds, the ranks have given a lost node up. Then ssh must too."""
+        if _escaped(sys.executable) != sys.executable:
+            raise UserError(
+                f"DeepSpeed cannot pass {sys.executable} to other nodes. Use a path without such characters."
+            )
+        words = [
+            *deepspeed_words(),
+            "--hostfile",
+            str(self._hostfile),
+            "--force_multi",
+            "--master_port",
+            str(port),
+        ]
+        words += ["--master_addr", address] if address else []
+        words += ["--venv_script", _escaped(str(self._environment_file)), "--module", "monet_ds"]
+        options = [environment.get("PDSH_SSH_ARGS_APPEND", ""), "-o BatchMode=yes"]
+        if patience:
+            count = math.ceil(patience / _KEEPALIVE_SECONDS) + 2
+            options.append(f"-o ServerAliveInterval={_KEEPALIVE_SECONDS} -o ServerAliveCountMax={count}")
+        own = kept_from_deepspeed(environment) | {"PDSH_SSH_ARGS_APPEND": " ".join(options).strip()}
+        is_plain = _escaped(str(Path.cwd())) == str(Path.cwd())
+        return Command([*words, *map(_escaped_argument, arguments)], own, None if is_plain else Path("/"))
+
+
+def _escaped(text: str) -> str:
+    """For the remote shell, and for pdsh, which expands % signs."""
+    return shlex.quote(text).replace("%", "%%")
+
+
+def _escaped_argument(text: str) -> str:
+    """DeepSpeed puts one with a space in double quotes, and escapes only those."""
+    return re.sub(r"([\\$`])", r"\\\1", text).replace("%", "%%") if " " in text else _escaped(text)

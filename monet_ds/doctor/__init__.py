@@ -1,0 +1,1 @@
+"""`monet-ds doctor`: whether this machine, or these nodes, can train."""

@@ -1,0 +1,31 @@
+"""What a check finds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    remedy: str | None = None
+
+
+class Findings(list[Finding]):
+    def ok(self, name: str, detail: str) -> None:
+        self.append(Finding(name, "ok", detail))
+
+    def warn(self, name: str, detail: str, remedy: str) -> None:
+        self.append(Finding(name, "warning", detail, remedy))
+
+    def fail(self, name: str, detail: str, remedy: str) -> None:
+        self.append(Finding(name, "failed", detail, remedy))
+
+    @contextmanager
+    def trying(self, name: str, remedy: str) -> Iterator[None]:
+        """Any error of the block is a failure, and the other checks go on."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(name, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}", remedy)

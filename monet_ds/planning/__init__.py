@@ -1,0 +1,1 @@
+"""`monet-ds plan`: what a run will need, worked out without weights."""

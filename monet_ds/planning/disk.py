@@ -1,0 +1,55 @@
+"""The disk space of a run."""
+
+import shutil
+from typing import NamedTuple
+
+from monet_ds.config.schema import RunConfig
+from monet_ds.files import nearest_folder
+from monet_ds.planning.census import Census
+from monet_ds.planning.memory import ADAM_BYTES, FP32, Layout
+
+
+class Disk(NamedTuple):
+    checkpoint: int
+    checkpoints_at_once: int
+    final: int
+    output: int
+    """The most that output_dir holds."""
+    free: int
+    converting: int
+    """More, for a moment, when the run resumes on another layout."""
+    index_cache: int
+    model_cache: int
+    """Of models from the Hub."""
+
+
+def estimate_disk(config: RunConfig, census: Census, layout: Layout, steps: int) -> Disk:
+    trained = sum(census.sizes(trained_only=True))
+    whole_copy = census.itemsize * (layout.zero.stage == 2)
+    checkpoint = trained * (ADAM_BYTES + FP32 * layout.has_ema + whole_copy)
+    frozen = sum(count for name, count in census.frozen_parts().items() if name != "teacher")
+    final = census.itemsize * (trained if config.lora and census.recipe.bases else trained + frozen)
+    at_once = _checkpoints_at_once(config, steps)
+
+    index, bases = census.corpus.index, census.recipe.bases.values()
+    stored = 2 * (sum(census.frozen_parts().values()) + trained * (not config.lora))  # in 16 bits
+    return Disk(
+        checkpoint=checkpoint,
+        checkpoints_at_once=at_once,
+        final=final,
+        output=checkpoint * at_once + final,
+        free=shutil.disk_usage(nearest_folder(config.run_dir)).free,
+        converting=2 * ADAM_BYTES * trained,
+        index_cache=index.stored_bytes() + census.corpus.selection.values.nbytes,
+        model_cache=stored if any(base.source != str(base.folder) for base in bases) else 0,
+    )
+
+
+def _checkpoints_at_once(config: RunConfig, steps: int) -> int:
+    """Those that are kept, the best, and the one that is being written."""
+    settings, data = config.checkpoint, config.data_in_use
+    if settings.keep:
+        return min(steps, settings.keep + bool(data.eval or data.holdout) + 1)
+    intervals = [(steps, settings.every), (config.epochs, settings.every_epochs)]
+    intervals += [(steps, config.train.eval_every), (config.epochs, config.train.eval_every_epochs)]
+    return min(steps, 1 + sum(total // every for total, every in intervals if every))

@@ -1,0 +1,106 @@
+"""The tensor memory of one GPU, as DeepSpeed's ZeRO stages 2 and 3 allocate it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+from monet_ds.engine.building import reuse_distance
+from monet_ds.engine.deepspeed_config import offloads_optimizer
+from monet_ds.planning.census import Census
+from monet_kernels.loss.function import working_bytes
+
+FP32 = 4
+ADAM_BYTES = 3 * FP32
+"""The master weight and two moments."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    settings: Mapping[str, Any]
+    """DeepSpeed's."""
+    micro_batch_size: int
+    checkpointing: bool
+    has_ema: bool
+
+    @property
+    def zero(self) -> Any:
+        return DeepSpeedZeroConfig(**self.settings["zero_optimization"])
+
+    @property
+    def offloads_weights(self) -> bool:
+        return self.settings["zero_optimization"].get("offload_param", {}).get("device") == "cpu"
+
+
+class Memory(NamedTuple):
+    """Each part at its own largest. They do not all get there at once, so `peak` is less than their sum."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    loss: int
+    peak: int
+    host: int
+    """What this rank offloads."""
+
+
+def estimate_memory(census: Census, layout: Layout) -> Memory:
+    zero, ranks, itemsize = layout.zero, layout.ranks, census.itemsize
+    trained = census.sizes(trained_only=True)
+    share, largest, is_zero3 = sum(trained) // ranks, max(trained, default=0), zero.stage == 3
+
+    weights = itemsize * sum(census.sizes()) // (ranks if is_zero3 else 1)
+    gathered = itemsize * _gathered_elements(census, layout)
+    gradients, optimizer = FP32 * share, (ADAM_BYTES + FP32 * layout.has_ema) * share
+    buckets = FP32 * zero.reduce_bucket_size * (2 if zero.overlap_comm and not is_zero3 else 1)
+    # A gradient is whole, and then also in fp32, before it is reduced.
+    reducing = max(
+        (itemsize + FP32 * (itemsize != FP32)) * largest, FP32 * min(sum(trained), zero.reduce_bucket_size)
+    )
+    # The step takes norms in fp64, and then flattens a group's gradients.
+    stepping = max(8 * largest // ranks, FP32 * min(share, zero.sub_group_size if is_zero3 else share))
+
+    host = 0
+    if offloads_optimizer(dict(layout.settings)):
+        host, gradients, optimizer, stepping = 2 * gradients + optimizer, 0, 0, 8 * largest // ranks
+    if layout.offloads_weights:
+        host, weights = host + weights, 0
+
+    held, working, loss = _activations(census, layout)
+    head = census.footprint.head if census.footprint else None
+    head_reducing = reducing if head is not None and head.requires_grad else 0
+    in_passes = gathered + max(held + max(working, loss, head_reducing), reducing)
+    return Memory(
+        weights=weights + gathered,
+        gradients=gradients + buckets + reducing,
+        optimizer=optimizer + stepping,
+        activations=held + working,
+        loss=loss,
+        peak=weights + gradients + buckets + optimizer + max(in_passes, stepping),
+        host=host,
+    )
+
+
+def _gathered_elements(census: Census, layout: Layout) -> int:
+    zero, sizes = layout.zero, census.sizes()
+    if zero.stage != 3 or (layout.ranks == 1 and not layout.offloads_weights):
+        return 0
+    reused = layout.settings["zero_optimization"].get(
+        "stage3_max_reuse_distance", reuse_distance(census.model)
+    )
+    persistent = sum(size for size in sizes if size <= zero.param_persistence_threshold)
+    ahead = min(zero.prefetch_bucket_size + reused // 2, zero.max_live_parameters)
+    return min(sum(sizes), persistent + max(sizes) + ahead)
+
+
+def _activations(census: Census, layout: Layout) -> tuple[int, int, int]:
+    """What is held while the loss runs, what a layer's backward adds to that, and what the loss adds."""
+    if (footprint := census.footprint) is None:
+        return 0, 0, 0
+    rows, stacks = layout.micro_batch_size, footprint.stacks
+    held = footprint.other_bytes + sum(stack.held(layout.checkpointing) for stack in stacks)
+    working = max(stack.working(layout.checkpointing) for stack in stacks)
+    return rows * held, rows * working, working_bytes(rows * footprint.supervised, footprint.head)

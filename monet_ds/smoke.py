@@ -1,0 +1,117 @@
+"""A rehearsal of a run on its longest rows: train, save, resume in new processes, and export."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from monet_ds.cluster.variables import SIGNALS_FOLDER
+from monet_ds.config.schema import CheckpointSection, RunConfig, TrackingSection
+from monet_ds.environment import free_port
+from monet_ds.errors import TrainingError, UserError
+from monet_ds.files import unused_name
+from monet_ds.progress import say
+from monet_ds.sizes import format_bytes
+from monet_ds.training import on_all_ranks
+
+if TYPE_CHECKING:
+    from monet_ds.engine.loop import Trainer
+
+# The second step is the first with the optimiser's state in memory.
+_STEPS_BEFORE_SAVING, _MOST_MICRO_BATCHES = 2, 2
+_RESUMING = "MONET_DS_SMOKE_FOLDER"
+_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE")
+
+
+def check_smoke(config: RunConfig) -> None:
+    if config.mode == "test":
+        raise UserError("--smoke rehearses training, but mode is test.")
+
+
+def run_smoke(config: RunConfig) -> None:
+    """Half-way, each rank's process replaces itself, so that nothing of the first engine helps the second."""
+    check_smoke(config)
+    if "SLURM_JOB_ID" in os.environ:  # so that it is never requeued
+        os.environ.pop(SIGNALS_FOLDER, None)
+    resumed = os.environ.get(_RESUMING)
+    with on_all_ranks(config) as recipe:
+        from monet_ds import distributed
+        from monet_ds.engine.setup import build_trainer, check_batch
+
+        check_batch(config, distributed.world_size())
+        folder = Path(resumed or distributed.on_first_rank(lambda: unused_name(config.output_dir / "smoke")))
+        trainer = build_trainer(
+            _shortened(config, folder, distributed.world_size()), recipe, longest_only=True
+        )
+        assert trainer is not None
+        if resumed:
+            trainer.run()
+            with distributed.slow_stage("exporting", "save"):
+                distributed.on_first_rank(lambda: _export_and_report(trainer))
+            return
+        _train_and_save(trainer)
+        port = distributed.on_first_rank(free_port)
+    environment = os.environ | {_RESUMING: str(folder), "MASTER_PORT": str(port)}
+    environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    sys.stdout.flush()
+    os.execve(sys.executable, [sys.executable, "-u", "-m", "monet_ds", *sys.argv[1:]], environment)
+
+
+def _shortened(config: RunConfig, folder: Path, ranks: int) -> RunConfig:
+    train = config.train
+    rows = min(train.global_batch_size, _MOST_MICRO_BATCHES * train.micro_batch_size * ranks)
+    rows = max(1, rows // (train.micro_batch_size * ranks)) * train.micro_batch_size * ranks
+    steps = {"max_steps": _STEPS_BEFORE_SAVING + 1, "eval_every": None, "eval_every_epochs": None}
+    changes = {
+        "output_dir": folder,
+        "debug": False,
+        "train": train.model_copy(update={"global_batch_size": rows, "max_skipped_steps": 0, **steps}),
+        "eval": config.eval.model_copy(update={"patience": None}),
+        "checkpoint": CheckpointSection(keep=1),
+        "tracking": TrackingSection(peak_tflops=config.tracking.peak_tflops),
+    }
+    return config.model_copy(update=changes)
+
+
+def _train_and_save(trainer: "Trainer") -> None:
+    from monet_ds import activity
+
+    trainer.learner.engine.train()
+    with closing(trainer.feed):
+        for step in range(1, _STEPS_BEFORE_SAVING + 1):
+            with activity.stage(f"step {step}", "step"):
+                loss = trainer.step()["train/loss"]
+            if loss is None:
+                raise TrainingError("None of the longest rows can be decoded. Run `monet-ds data check`.")
+            say(f"step {step}  loss {loss:.4f}  rows of up to {max(trainer.feed.lengths)} tokens")
+    trainer.saver.save(trainer.state)
+    trainer.folder.release()
+    say("Starting again, to resume.")
+
+
+def _export_and_report(trainer: "Trainer") -> None:
+    """Only the logs stay, since the rest is as large as a real run's."""
+    folder, out = trainer.folder, trainer.folder.path / "export"
+    if not folder.final.exists():  # it was stopped
+        return
+    alone = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
+    command = [sys.executable, "-m", "monet_ds", "export", str(folder.path), str(out)]
+    if subprocess.run(command, env=alone, check=False).returncode:
+        raise TrainingError("The smoke test failed in its export. The message is above.")
+
+    records = map(json.loads, folder.metrics.read_text().splitlines())
+    steps = [record for record in records if "train/loss" in record]
+    peak, warm = max(step["train/peak_memory_gib"] for step in steps), steps[_STEPS_BEFORE_SAVING - 1]
+    last = max(folder.checkpoints.glob("step-*"))
+    size = sum(file.stat().st_size for file in last.rglob("*") if file.is_file())
+    for heavy in (folder.checkpoints, folder.final, out):
+        shutil.rmtree(heavy, ignore_errors=True)
+    say(
+        f"The smoke test has passed: it trained, saved, resumed and exported. Peak memory {peak:.1f} GiB, "
+        f"{warm['train/tokens_per_second']:,.0f} tokens a second, {format_bytes(size)} a checkpoint. Its "
+        f"weights are removed; its logs are in {folder.path}."
+    )
