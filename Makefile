@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick lint bench bench-data
+.PHONY: setup demo test test-quick test-cluster lint bench bench-step bench-plan bench-data
 
 setup: $(INSTALLED)
 
@@ -22,6 +22,9 @@ test: setup
 test-quick: setup
 	$(BIN)/pytest -q -m 'not slow' $(ARGS)
 
+test-cluster: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/two_hosts $(ARGS)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,6 +32,12 @@ lint: setup
 
 bench: setup
 	$(BIN)/python kernels/benchmarks/run.py $(ARGS)
+
+bench-step: setup
+	$(BIN)/python -m monet_ds.benchmarks.step $(ARGS)
+
+bench-plan: setup
+	$(BIN)/python -m monet_ds.benchmarks.plan $(ARGS)
 
 bench-data: setup
 	$(BIN)/python -m monet_ds.benchmarks.stream $(ARGS)

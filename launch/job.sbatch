@@ -38,7 +38,7 @@ start_ranks() {
 # shellcheck disable=SC2317
 describe_node() { echo "$SLURM_NODEID $SLURMD_NODENAME slots=${SLURM_GPUS_ON_NODE:-1}"; }
 
-on_each_node=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --export=ALL --cpu-bind=none
+on_each_node=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --export=ALL
   ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
 HOSTS=$("${on_each_node[@]}" bash -c "$(declare -f describe_node); describe_node" | sort -n | cut -d' ' -f2-)
 MONET_DS_RANKS=$(awk -F= '{ranks += $2} END {print ranks}' <<<"$HOSTS")

@@ -27,6 +27,7 @@ _LLADA_VOCAB, _QWEN_VOCAB = 126_464, 151_936
 _QWEN = {
     "qwen3-vl-8b": ((4096, 36, 32, 12288), (1152, 27, 16, 4304), [8, 16, 24], False),
     "qwen3-vl-2b": ((2048, 28, 16, 6144), (1024, 24, 16, 4096), [5, 11, 17], True),
+    "qwen3-vl-small": ((512, 8, 8, 1536), (256, 6, 4, 1024), [1, 3, 5], True),
 }
 MODELS = {**dict.fromkeys(_LLADA, "llada"), **dict.fromkeys(_QWEN, "latent")}
 """The recipe of each."""
@@ -37,7 +38,11 @@ _FRAME_TOKENS = 64
 
 
 def write_model(name: str, folder: Path) -> None:
-    """A tiny model's tokenizer, with a large model's config and weights."""
+    _write_random(write_settings(name, folder), folder)
+
+
+def write_settings(name: str, folder: Path) -> Mapping[str, tuple[int, ...]]:
+    """A tiny model's tokenizer with a large model's config. Returns the shapes of its weights."""
     if name in _LLADA:
         write_llada(folder, [_WORD * 8])
         sizes = _LLADA[name] | {"vocab_size": _LLADA_VOCAB, "embedding_size": _LLADA_VOCAB}
@@ -52,7 +57,7 @@ def write_model(name: str, folder: Path) -> None:
             model = transformers.Qwen3VLForConditionalGeneration(config)
         shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     (folder / WEIGHTS_FILE).unlink()
-    _write_random(shapes, folder)
+    return shapes
 
 
 def _enlarged(config: Any, name: str) -> Any:

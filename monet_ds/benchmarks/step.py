@@ -1,20 +1,29 @@
-"""Training steps of a full-size random model: python -m monet_ds.benchmarks.step MODEL
+"""Training steps of a random model of a published shape: python -m monet_ds.benchmarks.step MODEL
 
 It also runs under `deepspeed --module`. Further arguments are KEY=VALUE overrides of the run's config.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
-from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from monet_ds import distributed
+from monet_ds.benchmarks.full_size import MODELS, write_data, write_model
 from monet_ds.config.loader import load_config
-from monet_ds.environment import prepare_process
+from monet_ds.config.schema import RunConfig
+from monet_ds.engine.building import choose_precision
+from monet_ds.engine.setup import build_trainer
 from monet_ds.files import partial_path, write_json
+from monet_ds.planning.census import take_census
+from monet_ds.planning.memory import estimate_memory
+from monet_ds.planning.plan import layout_of
 from monet_ds.progress import say
 from monet_ds.recipes.registry import find_schema
 from monet_ds.training import on_all_ranks
@@ -25,10 +34,7 @@ WARM_UP_STEPS = 2
 
 def write_project(model: str, folder: Path, tokens: int) -> Path:
     """Returns the config's path. A model that is already there is kept."""
-    from monet_ds.benchmarks.full_size import MODELS, write_data, write_model
-
-    if model not in MODELS:
-        raise SystemExit(f"There is no model '{model}'. Choose from: {', '.join(MODELS)}.")
+    folder.mkdir(parents=True, exist_ok=True)
     if not (folder / model).exists():
         write_model(model, partial_path(folder / model))
         partial_path(folder / model).rename(folder / model)
@@ -45,52 +51,54 @@ def write_project(model: str, folder: Path, tokens: int) -> Path:
     return project / "config.yaml"
 
 
-def measure(config_path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+def measure(config: RunConfig, profile_memory: bool) -> dict[str, Any]:
     """The trainer's own steps, without the checkpoint that would end them."""
-    config = load_config(config_path, overrides, find_schema)
     with on_all_ranks(config) as recipe:
-        from monet_ds import distributed
-        from monet_ds.engine.setup import build_trainer
-        from monet_ds.planning.census import take_census
-        from monet_ds.planning.memory import estimate_memory
-        from monet_ds.planning.plan import layout_of
-
-        census = take_census(config)
-        planned = estimate_memory(census, layout_of(config, census, distributed.world_size())).peak / 2**30
-        trainer = build_trainer(config, recipe)
-        assert trainer is not None
-        trainer.learner.engine.train()
-        with closing(trainer.feed):
-            steps: list[Any] = [trainer.step() for _ in range(trainer.feed.total_steps)][WARM_UP_STEPS:]
+        census = take_census(config, choose_precision(config), distributed.device())
+        planned = estimate_memory(census, layout_of(config, census, distributed.world_size())).peak
+        with torch.profiler.profile(profile_memory=True) if profile_memory else nullcontext() as profiler:
+            trainer = build_trainer(config, recipe)
+            assert trainer is not None
+            trainer.learner.engine.train()
+            with closing(trainer.feed):
+                steps: list[Any] = [trainer.step() for _ in range(trainer.feed.total_steps)]
+        peak = max(step["train/peak_memory_gib"] for step in steps[1:])
+        if profiler:
+            peak = distributed.max_over_ranks(_most_allocated(profiler)) / 2**30
     medians = {
-        name: statistics.median(step[f"train/{name}"] for step in steps)
+        name: statistics.median(step[f"train/{name}"] for step in steps[WARM_UP_STEPS:])
         for name in ("seconds", "tokens_per_second", "mfu")
         if f"train/{name}" in steps[0]
     }
-    peak = max(step["train/peak_memory_gib"] for step in steps)
-    return medians | {"peak_memory_gib": peak, "planned_gib": planned}
+    return medians | {"peak_memory_gib": peak, "planned_gib": planned / 2**30}
+
+
+def _most_allocated(profiler: Any) -> int:
+    events = (event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(
+        itertools.accumulate(size for _, size in sorted((each.start_ns(), each.nbytes()) for each in events))
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="llada-8b, llada-1b, llada-small, qwen3-vl-8b or qwen3-vl-2b")
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--tokens", type=int, default=1024, help="the length of a row")
     parser.add_argument("--folder", type=Path, help="keep the model and the run here, and reuse the model")
+    parser.add_argument(
+        "--tensor-memory", action="store_true", help="on a CPU, count tensors only; it is slow"
+    )
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
-
-    prepare_process("auto")
-    from monet_ds import distributed
 
     distributed.start()
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.folder or Path(temporary)).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        config = distributed.on_first_rank(lambda: write_project(arguments.model, folder, arguments.tokens))
-        figures = measure(config, arguments.overrides)
-    setting = {"model": arguments.model, "tokens": arguments.tokens, "overrides": arguments.overrides}
-    say(json.dumps(setting | figures))
+        path = distributed.on_first_rank(lambda: write_project(arguments.model, folder, arguments.tokens))
+        config = load_config(path, arguments.overrides, find_schema)
+        figures = measure(config, arguments.tensor_memory and not torch.cuda.is_available())
+    say(json.dumps({"model": arguments.model, "tokens": arguments.tokens, **figures}))
 
 
 if __name__ == "__main__":

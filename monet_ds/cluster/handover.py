@@ -1,6 +1,7 @@
 """DeepSpeed's launcher as a child process."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from monet_ds.cluster.variables import EXPECTED_RANKS, STOP_REQUEST
 from monet_ds.environment import free_port
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_CHATTER = re.compile(rb"\S+: \[[^]]*\] \[INFO\] \[launch\.py:")
 _OWN_EXIT_CODES = (0, 1, 2, 130)
 
 
@@ -21,6 +23,8 @@ class Command(NamedTuple):
     words: list[str]
     environment: dict[str, str]
     directory: Path | None = None
+    is_chatty: bool = False
+    """DeepSpeed does not pass --quiet on to the launchers that pdsh starts."""
 
 
 def deepspeed_words() -> list[str]:
@@ -32,8 +36,9 @@ def deepspeed_words() -> list[str]:
     ]
 
 
-def local_command(ranks: int, arguments: Sequence[str], environment: Mapping[str, str]) -> Command:
-    """`arguments` are those of `monet-ds`."""
+def local_command(
+    ranks: int, arguments: Sequence[str], environment: Mapping[str, str], module: str = "monet_ds"
+) -> Command:
     import torch
 
     environment = {**environment, EXPECTED_RANKS: str(ranks)}
@@ -49,10 +54,10 @@ def local_command(ranks: int, arguments: Sequence[str], environment: Mapping[str
         "--master_port",
         str(free_port()),
     ]
-    program = ["--module", "monet_ds"]
+    program = ["--module", module]
     if (devices := environment.pop("CUDA_VISIBLE_DEVICES", None)) is not None:  # it would number them from 0
         program = ["--no_python", "--no_local_rank", "env", f"CUDA_VISIBLE_DEVICES={devices}"]
-        program += [sys.executable, "-u", "-m", "monet_ds"]
+        program += [sys.executable, "-u", "-m", module]
     return Command([*words, *program, *arguments], environment)
 
 
@@ -63,6 +68,7 @@ def hand_over(command: Command, signals_folder: Path) -> int:
         env=command.environment,
         cwd=command.directory,
         stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE if command.is_chatty else None,
         start_new_session=True,
     )
     request = signals_folder / STOP_REQUEST
@@ -78,6 +84,10 @@ def hand_over(command: Command, signals_folder: Path) -> int:
     heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
     earlier = {number: signal.signal(number, on_signal) for number in heeded}
     try:
+        for line in process.stdout or ():
+            if not _CHATTER.match(line):
+                with suppress(OSError):  # the terminal may be gone, and the run must still save
+                    os.write(1, line)
         code = process.wait()
     finally:
         for number, handler in earlier.items():

@@ -133,7 +133,9 @@ class SshJob:
             options.append(f"-o ServerAliveInterval={_KEEPALIVE_SECONDS} -o ServerAliveCountMax={count}")
         own = kept_from_deepspeed(environment) | {"PDSH_SSH_ARGS_APPEND": " ".join(options).strip()}
         is_plain = _escaped(str(Path.cwd())) == str(Path.cwd())
-        return Command([*words, *map(_escaped_argument, arguments)], own, None if is_plain else Path("/"))
+        return Command(
+            [*words, *map(_escaped_argument, arguments)], own, None if is_plain else Path("/"), is_chatty=True
+        )
 
 
 def _escaped(text: str) -> str:

@@ -1,7 +1,7 @@
 """The checks that a run makes before its weights load, made before it queues. They fetch and index too."""
 
 from monet_ds.config.schema import RunConfig
-from monet_ds.engine.building import settings_for
+from monet_ds.engine.building import precision_on_gpus, settings_for
 from monet_ds.engine.checkpoints import store
 from monet_ds.engine.checkpoints.changes import check_resumable, identify
 from monet_ds.engine.checkpoints.manifest import Damaged, Saved
@@ -18,7 +18,7 @@ from monet_ds.progress import say
 
 def check_run(config: RunConfig, recipe: Recipe, ranks: int, *, queued: bool, smoke: bool) -> bool:
     """Whether there is anything left to do. A `queued` job may follow one that is still running."""
-    settings_for(config, ranks, "fp32" if config.train.precision == "fp32" else "bf16")
+    settings_for(config, ranks, precision_on_gpus(config))
     if config.mode == "test":
         open_sets(config, recipe.reader, choose_split(config, None))
         return True

@@ -46,6 +46,11 @@ def choose_precision(config: RunConfig) -> Precision:
     return "bf16" if has_bf16 else "fp32"
 
 
+def precision_on_gpus(config: RunConfig) -> Precision:
+    """For a job that will run elsewhere."""
+    return "bf16" if config.train.precision == "auto" else config.train.precision
+
+
 def settings_for(config: RunConfig, ranks: int, precision: Precision) -> dict[str, Any]:
     """DeepSpeed's config for a job of `ranks`, which need not be this one."""
     settings = build_deepspeed_config(config, ranks, precision == "bf16", any_ranks=True)

@@ -17,7 +17,7 @@ from monet_ds.job.meeting import Meeting
 from monet_ds.rank_log import rank_log
 
 _FRAMES_SHOWN, _MOST_GROUPS_SHOWN = 6, 4
-_PLUMBING = ("/torch/", "/deepspeed/comm/", "/deepspeed/utils/nvtx.py", "/contextlib.py", "/distributed.py")
+_PLUMBING = ("/torch/", "/deepspeed/", "/contextlib.py", "/distributed.py")
 
 
 class Standing(NamedTuple):

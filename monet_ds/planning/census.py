@@ -32,6 +32,8 @@ class Census:
     recipe: Recipe
     model: nn.Module
     precision: Precision
+    device: torch.device
+    """Of the run."""
     corpus: Corpus
     longest: int
     footprint: Footprint | None
@@ -60,8 +62,7 @@ def count(parameters: Iterable[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
-def take_census(config: RunConfig) -> Census:
-    precision: Precision = "fp32" if config.train.precision == "fp32" else "bf16"
+def take_census(config: RunConfig, precision: Precision, device: torch.device) -> Census:
     with without_weights():
         recipe = build_recipe(config)
     data = config.data_in_use
@@ -73,7 +74,7 @@ def take_census(config: RunConfig) -> Census:
     freeze_target(model)
     length, sample = _longest_sample(corpus, recipe)
     footprint = recipe.footprint(model, recipe.reader.collate([sample]))
-    return Census(recipe, model, precision, corpus, length, footprint)
+    return Census(recipe, model, precision, device, corpus, length, footprint)
 
 
 def _longest_sample(corpus: Corpus, recipe: Recipe) -> tuple[int, Any]:

@@ -103,4 +103,8 @@ def _activations(census: Census, layout: Layout) -> tuple[int, int, int]:
     rows, stacks = layout.micro_batch_size, footprint.stacks
     held = footprint.other_bytes + sum(stack.held(layout.checkpointing) for stack in stacks)
     working = max(stack.working(layout.checkpointing) for stack in stacks)
-    return rows * held, rows * working, working_bytes(rows * footprint.supervised, footprint.head)
+    return (
+        rows * held,
+        rows * working,
+        working_bytes(rows * footprint.supervised, footprint.head, census.device),
+    )

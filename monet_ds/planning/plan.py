@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from monet_ds.config.schema import RunConfig
 from monet_ds.data.order.planner import Planner, Position
 from monet_ds.data.run_data import schedule_of
-from monet_ds.engine.building import settings_for
+from monet_ds.engine.building import precision_on_gpus, settings_for
 from monet_ds.engine.deepspeed_config import accumulation_steps
 from monet_ds.engine.targets import target_twins
 from monet_ds.errors import UserError
@@ -26,7 +28,8 @@ Report = dict[str, Any]
 
 def plan_run(config: RunConfig, nodes: int, gpus: int, gpu_bytes: int) -> Report:
     """docs/planning.md describes the report."""
-    census, ranks, problems = take_census(config), nodes * gpus, []
+    census = take_census(config, precision_on_gpus(config), torch.device("cuda"))
+    ranks, problems = nodes * gpus, []
     try:
         accumulation_steps(config.train, ranks, any_ranks=False)
     except UserError as error:

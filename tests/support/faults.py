@@ -1,20 +1,28 @@
 """Hooks for `ranks.py` that bring about a real fault at a chosen point of a real run."""
 
+import json
 import os
 import shutil
 import signal
 import sys
 import time
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from monet_ds import distributed
+from monet_ds.cli import main
 from monet_ds.engine import building, evaluation, feed, learner, tracking
 from monet_ds.engine.checkpoints import deepspeed_io, saving
+from monet_ds.job import agreement
 
 
 def before(owner, name, action):
@@ -104,7 +112,7 @@ def crash():
     raise ValueError("this rank's own bug")
 
 
-def stall():
+def stall(*_):
     """As a rank does that waits in a collective of NCCL, which does not notice a peer's end."""
     time.sleep(600)
 
@@ -115,6 +123,46 @@ def stop_after(step, run):
 
 def add_to_path(folder):
     sys.path.append(str(folder))
+
+
+def on_rank(rank, action, *arguments):
+    if os.environ["RANK"] == str(rank):
+        action(*arguments)
+
+
+def quick_file_system():
+    agreement._SECONDS_FOR_A_FILE_TO_APPEAR = 0.5
+
+
+def no_wait_for_first_rank():
+    main._SECONDS_FOR_FIRST_RANK_TO_REPORT = 0
+
+
+def slow_micro_batches(seconds):
+    before(learner.Learner, "_backward", lambda *_: time.sleep(seconds))
+
+
+def print_traffic(step):
+    """The bytes that the collectives of that step bring to one of two ranks."""
+    traffic = Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "c10d":
+                largest = max(each.nbytes for each in tree_leaves(args) if isinstance(each, torch.Tensor))
+                traffic["weights" if "gather" in op.name() else "gradients"] += largest / (
+                    1 if "allreduce" in op.name() else 2
+                )
+            return op(*args, **(kwargs or {}))
+
+    def counted(self, batches, number, total, original=learner.Learner.step):
+        with Counting() if number == step else nullcontext():
+            outcome = original(self, batches, number, total)
+        if traffic:
+            print("traffic", json.dumps(traffic))
+        return outcome
+
+    learner.Learner.step = counted
 
 
 def convert_with_workers():

@@ -81,3 +81,9 @@ def train_scenarios(config, models, layouts, pairs):
 def read_metrics(run_folder, key):
     records = map(json.loads, (run_folder / "metrics.jsonl").read_text().splitlines())
     return [record[key] for record in records if key in record]
+
+
+def trained_steps(run_folder):
+    """So far, of a run that may be under way."""
+    log = run_folder / "metrics.jsonl"
+    return log.read_text().count('"train/loss"') if log.exists() else 0

@@ -40,6 +40,7 @@ class Job:
         os.close(descriptor)
         self._log = Path(name)
         shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | environment
+        self.port = shared["MASTER_PORT"]
         self.processes = [
             _context.Process(
                 target=_run_rank,

@@ -31,6 +31,10 @@ COMMON_SETTINGS = {
 }
 RATE_FACTORS = [1.0, 1.0, 0.5]
 SMALL_WEIGHTS_STAY_WHOLE = "deepspeed_overrides.zero_optimization.stage3_param_persistence_threshold=600"
+NOTHING_GATHERED_AHEAD = [
+    f"deepspeed_overrides.zero_optimization.stage3_{key}=0"
+    for key in ("prefetch_bucket_size", "max_reuse_distance")
+]
 
 
 @dataclass

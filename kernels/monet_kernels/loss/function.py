@@ -97,11 +97,11 @@ class WeightedCrossEntropy(torch.autograd.Function):
         return None, None, None, upstream * losses if ctx.needs_input_grad[3] else None, *grads
 
 
-def working_bytes(rows: int, head: Tensor) -> int:
-    """The most that a call holds on a GPU."""
+def working_bytes(rows: int, head: Tensor, device: torch.device) -> int:
+    """The most that a call would hold there."""
     vocab, width = head.shape
     logit_bytes = 4 + head.itemsize * (head.dtype != torch.float32)
-    chunk = _chunk_rows(rows, vocab, head.device) * vocab * logit_bytes
+    chunk = _chunk_rows(rows, vocab, device) * vocab * logit_bytes
     head_grad = head.numel() * head.requires_grad
     return 4 * (rows * width + head_grad) + max(chunk, head.itemsize * head_grad)
 

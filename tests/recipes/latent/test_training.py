@@ -18,6 +18,7 @@ from tests.support.checkpoints import TEXTS, write_config
 from tests.support.launching import CAN_OFFLOAD, read_metrics, train_scenarios
 from tests.support.reference_training import (
     COMMON_SETTINGS,
+    NOTHING_GATHERED_AHEAD,
     SMALL_WEIGHTS_STAY_WHOLE,
     assert_matches,
     dealt_to_two_ranks,
@@ -57,10 +58,6 @@ MODELS = {
     "unaligned": ["latent.alignment_weight=0"],
     "damaged": ["lora.rank=4", "data.image_root={folder}/damaged"],
 }
-NOTHING_GATHERED_AHEAD = [
-    f"deepspeed_overrides.zero_optimization.stage3_{key}=0"
-    for key in ("prefetch_bucket_size", "max_reuse_distance")
-]
 LAYOUTS = {
     "1x4": (1, ["train.micro_batch_size=4"]),
     "2x2": (2, ["train.micro_batch_size=2"]),
