@@ -4,7 +4,6 @@ It also runs under `deepspeed --module`. Further arguments are KEY=VALUE overrid
 """
 
 import argparse
-import itertools
 import json
 import statistics
 import tempfile
@@ -74,10 +73,33 @@ def measure(config: RunConfig, profile_memory: bool) -> dict[str, Any]:
 
 
 def _most_allocated(profiler: Any) -> int:
-    events = (event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]")
-    return max(
-        itertools.accumulate(size for _, size in sorted((each.start_ns(), each.nbytes()) for each in events))
+    """Without the scratch copies that Gloo makes of a collective's tensors, which NCCL does not."""
+    changes, events = (
+        [],
+        [(event, False) for event in profiler.profiler.kineto_results.experimental_event_tree()],
     )
+    own_thread = min(events, key=lambda pair: pair[0].start_time_ns)[0].start_tid
+    while events:
+        event, is_scratch = events.pop()
+        if event.name == "[memory]":
+            changes.append(
+                (
+                    event.start_time_ns,
+                    event.extra_fields.ptr,
+                    event.extra_fields.alloc_size,
+                    is_scratch or event.start_tid != own_thread,
+                )
+            )
+        events += [
+            (child, is_scratch or event.name.startswith(("c10d::", "gloo:"))) for child in event.children
+        ]
+    held, total, peak = {}, 0, 0
+    for _, address, size, is_scratch in sorted(changes):
+        total -= held.pop(address, 0)
+        if size > 0 and not is_scratch:
+            held[address], total = size, total + size
+        peak = max(peak, total)
+    return peak
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ def build_model(config: RunConfig, recipe: Recipe, settings: dict[str, Any]) -> 
     model = recipe.build_model(Placement(DTYPES[precision], distributed.device(), sharder))
     freeze_target(model)
     if sharder is not None:
-        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", reuse_distance(model))
+        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", _reuse_distance(model))
     return model
 
 
@@ -127,7 +127,7 @@ def _check_groups(
         raise UserError("The recipe's model has no parameter that requires a gradient.")
 
 
-def reuse_distance(model: nn.Module) -> int:
+def _reuse_distance(model: nn.Module) -> int:
     """Two layers: enough to keep a layer gathered from its recomputation until its backward.
 
     DeepSpeed scans this far ahead, in Python, from every module call of each trace that it records.

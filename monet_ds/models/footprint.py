@@ -51,11 +51,11 @@ def embedding_gathers(decoder: Any) -> list[tuple[nn.Module, int]]:
     return [(decoder.embed_tokens, 1 + decoder.embed_tokens.weight.requires_grad)]
 
 
-def trace_decoder(decoder: Any, length: int, masked: bool) -> Stack:
+def trace_decoder(decoder: Any, length: int) -> Stack:
     layer, config = decoder.layers[0], decoder.config
     like = decoder.norm.weight.detach()
     angles = like.new_empty(1, length, layer.self_attn.head_dim)
-    mask = like.new_empty(1, 1, length, length, dtype=torch.bool) if masked else None
+    mask = like.new_empty(1, 1, length, length, dtype=torch.bool)
     hidden = like.new_empty(1, length, config.hidden_size)
     return _trace(decoder.layers, hidden, position_embeddings=(angles, angles), attention_mask=mask)
 
@@ -70,7 +70,7 @@ def trace_tower(tower: Any, patches: int) -> Stack:
 def _trace(layers: Any, hidden: Tensor, **arguments: Any) -> Stack:
     layer = layers[0].train()
     with _Tally(layer) as tally, _FusedAttention():
-        output = layer.forward(hidden.requires_grad_().clone(), **arguments)  # past any checkpointing
+        output = layer(hidden.requires_grad_().clone(), **arguments)
         kept = tally.held - output.nbytes
         torch.autograd.grad(output, hidden, torch.empty_like(output))
     return Stack(len(layers), hidden.nbytes, kept, tally.peak)

@@ -64,7 +64,8 @@ def count(parameters: Iterable[nn.Parameter]) -> int:
 
 def take_census(config: RunConfig, precision: Precision, device: torch.device) -> Census:
     with without_weights():
-        recipe = build_recipe(config)
+        plain = config.train.model_copy(update={"activation_checkpointing": False})  # a trace gives both
+        recipe = build_recipe(config.model_copy(update={"train": plain}))
     data = config.data_in_use
     corpus = open_training(data, rule_of(config, recipe.reader)).announced("data.train", lambda _: None)
     corpus = corpus.split(data.holdout)[0]

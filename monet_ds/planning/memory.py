@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-from monet_ds.engine.building import reuse_distance
 from monet_ds.engine.deepspeed_config import offloads_optimizer
 from monet_ds.planning.census import Census
 from monet_kernels.loss.function import working_bytes
@@ -61,11 +60,12 @@ def estimate_memory(census: Census, layout: Layout) -> Memory:
         (itemsize + FP32 * (itemsize != FP32)) * largest, FP32 * min(sum(trained), zero.reduce_bucket_size)
     )
     # The step takes norms in fp64, and then flattens a group's gradients.
-    stepping = max(8 * largest // ranks, FP32 * min(share, zero.sub_group_size if is_zero3 else share))
+    norms = 8 * (largest // ranks if is_zero3 else min(largest, share))
+    stepping = max(norms, FP32 * min(share, zero.sub_group_size if is_zero3 else share))
 
     host = 0
     if offloads_optimizer(dict(layout.settings)):
-        host, gradients, optimizer, stepping = 2 * gradients + optimizer, 0, 0, 8 * largest // ranks
+        host, gradients, optimizer, stepping = 2 * gradients + optimizer, 0, 0, norms
     if layout.offloads_weights:
         host, weights = host + weights, 0
 
@@ -88,12 +88,8 @@ def _gathered_elements(census: Census, layout: Layout) -> int:
     zero, sizes = layout.zero, census.sizes()
     if zero.stage != 3 or (layout.ranks == 1 and not layout.offloads_weights):
         return 0
-    reused = layout.settings["zero_optimization"].get(
-        "stage3_max_reuse_distance", reuse_distance(census.model)
-    )
-    persistent = sum(size for size in sizes if size <= zero.param_persistence_threshold)
-    ahead = min(zero.prefetch_bucket_size + reused // 2, zero.max_live_parameters)
-    return min(sum(sizes), persistent + max(sizes) + ahead)
+    # Every module call prefetches more, until the limit is passed.
+    return min(sum(sizes), zero.max_live_parameters + max(sizes))
 
 
 def _activations(census: Census, layout: Layout) -> tuple[int, int, int]:

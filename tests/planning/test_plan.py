@@ -73,12 +73,12 @@ def test_a_traced_layer_keeps_what_a_real_one_saves(tiny_llada, trains):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        decoder.layers[0](hidden, position_embeddings=angles)
+        decoder.layers[0](hidden, position_embeddings=angles, attention_mask=torch.ones(1, 1, 96, 96).bool())
     shared = {each.data_ptr() for each in (*decoder.parameters(), *angles)}
     real = sum(
         tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in shared
     )
-    assert trace_decoder(decoder.to("meta"), 96, masked=False).kept == pytest.approx(real, rel=0.02)
+    assert trace_decoder(decoder.to("meta"), 96).kept == pytest.approx(real, rel=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def llada_8b(tmp_path_factory):
 
 @slow
 def test_a_full_size_model_is_planned_without_its_weights(llada_8b, capsys):
-    report = plan(llada_8b, "data.max_length=4096", nodes=4, gpus=8)
+    report = plan(llada_8b, "data.max_length=4096", "train.activation_checkpointing=true", nodes=4, gpus=8)
     assert report["parameters"] == {"trained": {"language": 8_015_581_184}, "frozen": {}}
     assert report["disk"]["checkpoint"] == 12 * 8_015_581_184
     # Weights twice in bf16 and gradients in fp32, for each of four micro-batches.

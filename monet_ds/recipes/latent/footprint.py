@@ -18,7 +18,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, train_vision: bool)
     student, teacher = model.student, model.teacher
     decoder, tower = student.pretrained.model.language_model, student.pretrained.model.visual
     length, patches = batch.student.token_ids.shape[1], batch.images.patches
-    stack = trace_decoder(decoder, length, masked=True)
+    stack = trace_decoder(decoder, length)
     features = (1 + len(tower.deepstack_merger_list)) * int((batch.student.feature_rows >= 0).sum())
 
     blocks, teaches = len(batch.slots.block_starts[0]), teacher is not None
@@ -27,7 +27,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, train_vision: bool)
     passes = 2 + (blocks * model.latent_size + 2 * teaches + 2) * bool(blocks)
     gathers = [
         (decoder.layers, passes),
-        (student.head, 1),
+        (student.head, 2),
         (tower, 1 + train_vision),
         *embedding_gathers(decoder),
     ]

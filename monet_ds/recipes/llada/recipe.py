@@ -44,14 +44,14 @@ class LladaRecipe(PretrainedRecipe):
 
     def footprint(self, model: TrainableModel, batch: DiffusionBatch) -> Footprint:
         decoder, length = model.pretrained.model, batch.input_ids.shape[1]
-        stack = trace_decoder(decoder, length, masked=self.config.train.micro_batch_size > 1)
+        stack = trace_decoder(decoder, length)
         return Footprint(
             parts={"embedding": decoder.embed_tokens, "head": model.head, "decoder": decoder},
             stacks=[stack],
             other_bytes=STATES_OUTSIDE_LAYERS * stack.input,
             supervised=length,
             head=model.head.weight,
-            gathers=[(decoder.layers, 2), (model.head, 1), *embedding_gathers(decoder)],
+            gathers=[(decoder.layers, 2), (model.head, 2), *embedding_gathers(decoder)],
             reductions=[(model, 1)],
         )
 
