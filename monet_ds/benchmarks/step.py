@@ -93,7 +93,7 @@ def _most_allocated(profiler: Any) -> int:
         events += [
             (child, is_scratch or event.name.startswith(("c10d::", "gloo:"))) for child in event.children
         ]
-    held, total, peak = {}, 0, 0
+    held, total, peak = dict[int, int](), 0, 0
     for _, address, size, is_scratch in sorted(changes):
         total -= held.pop(address, 0)
         if size > 0 and not is_scratch:
