@@ -37,9 +37,7 @@ def measure_case(ranks: int, micro_batch_size: int, arguments: list[str], folder
     ]
     options = ["--folder", str(folder), "--tokens", str(tokens), "--tensor-memory"]
     words = [*options, *arguments, *batch, "train.max_steps=3"]
-    command = local_command(
-        ranks, words, {"KINETO_LOG_LEVEL": "6", **os.environ}, module="monet_ds.benchmarks.step"
-    )
+    command = local_command(ranks, words, os.environ, module="monet_ds.benchmarks.step")
     printed = subprocess.run(
         command.words, env=command.environment, stdout=subprocess.PIPE, text=True, check=True
     )

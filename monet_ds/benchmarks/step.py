@@ -20,6 +20,7 @@ from monet_ds.config.schema import RunConfig
 from monet_ds.engine.building import choose_precision
 from monet_ds.engine.setup import build_trainer
 from monet_ds.files import partial_path, write_json
+from monet_ds.models.footprint import Tally
 from monet_ds.planning.census import take_census
 from monet_ds.planning.memory import estimate_memory
 from monet_ds.planning.plan import layout_of
@@ -50,56 +51,26 @@ def write_project(model: str, folder: Path, tokens: int) -> Path:
     return project / "config.yaml"
 
 
-def measure(config: RunConfig, profile_memory: bool) -> dict[str, Any]:
+def measure(config: RunConfig, count_tensors: bool) -> dict[str, Any]:
     """The trainer's own steps, without the checkpoint that would end them."""
     with on_all_ranks(config) as recipe:
         census = take_census(config, choose_precision(config), distributed.device())
         planned = estimate_memory(census, layout_of(config, census, distributed.world_size())).peak
-        with torch.profiler.profile(profile_memory=True) if profile_memory else nullcontext() as profiler:
+        with Tally("cpu") if count_tensors else nullcontext() as tally:
             trainer = build_trainer(config, recipe)
             assert trainer is not None
             trainer.learner.engine.train()
             with closing(trainer.feed):
                 steps: list[Any] = [trainer.step() for _ in range(trainer.feed.total_steps)]
         peak = max(step["train/peak_memory_gib"] for step in steps[1:])
-        if profiler:
-            peak = distributed.max_over_ranks(_most_allocated(profiler)) / 2**30
+        if tally:
+            peak = distributed.max_over_ranks(tally.peak) / 2**30
     medians = {
         name: statistics.median(step[f"train/{name}"] for step in steps[WARM_UP_STEPS:])
         for name in ("seconds", "tokens_per_second", "mfu")
         if f"train/{name}" in steps[0]
     }
     return medians | {"peak_memory_gib": peak, "planned_gib": planned / 2**30}
-
-
-def _most_allocated(profiler: Any) -> int:
-    """Without the scratch copies that Gloo makes of a collective's tensors, which NCCL does not."""
-    changes, events = (
-        [],
-        [(event, False) for event in profiler.profiler.kineto_results.experimental_event_tree()],
-    )
-    own_thread = min(events, key=lambda pair: pair[0].start_time_ns)[0].start_tid
-    while events:
-        event, is_scratch = events.pop()
-        if event.name == "[memory]":
-            changes.append(
-                (
-                    event.start_time_ns,
-                    event.extra_fields.ptr,
-                    event.extra_fields.alloc_size,
-                    is_scratch or event.start_tid != own_thread,
-                )
-            )
-        events += [
-            (child, is_scratch or event.name.startswith(("c10d::", "gloo:"))) for child in event.children
-        ]
-    held, total, peak = dict[int, int](), 0, 0
-    for _, address, size, is_scratch in sorted(changes):
-        total -= held.pop(address, 0)
-        if size > 0 and not is_scratch:
-            held[address], total = size, total + size
-        peak = max(peak, total)
-    return peak
 
 
 def main() -> None:

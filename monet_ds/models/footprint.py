@@ -69,30 +69,34 @@ def trace_tower(tower: Any, patches: int) -> Stack:
 
 def _trace(layers: Any, hidden: Tensor, **arguments: Any) -> Stack:
     layer = layers[0].train()
-    with _Tally(layer) as tally, _FusedAttention():
+    with Tally("meta") as tally, _FusedAttention():
         output = layer(hidden.requires_grad_().clone(), **arguments)
         kept = tally.held - output.nbytes
         torch.autograd.grad(output, hidden, torch.empty_like(output))
     return Stack(len(layers), hidden.nbytes, kept, tally.peak)
 
 
-class _Tally(TorchDispatchMode):
+class Tally(TorchDispatchMode):
     """The bytes of the tensors that are made inside, while they live."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, device: str) -> None:
         super().__init__()
+        self._device = device
         self.held = self.peak = 0
-        self._known = weakref.WeakSet(parameter.untyped_storage() for parameter in layer.parameters())
+        self._known = weakref.WeakSet[torch.UntypedStorage]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._known.update(each.untyped_storage() for each in tree_leaves(args) if isinstance(each, Tensor))
         result = op(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self._known:
+            if self._counts(tensor) and (storage := tensor.untyped_storage()) not in self._known:
                 self._known.add(storage)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
+
+    def _counts(self, value: object) -> bool:
+        return isinstance(value, Tensor) and value.device.type == self._device
 
     def _add(self, size: int) -> None:
         self.held += size
