@@ -17,6 +17,7 @@ export MONET_DS_PYTHON=${MONET_DS_PYTHON:-python}
 
 # Rank 0 runs on this node. It saves for the file `stop`, and then leaves the file `requeue`.
 MONET_DS_SIGNALS=$(mktemp -d "${SLURM_TMPDIR:-/tmp}/monet-ds.XXXXXX")
+MONET_DS_REQUEUE_FILE=$MONET_DS_SIGNALS/requeue
 trap 'touch "$MONET_DS_SIGNALS/stop"' USR1 TERM
 trap 'rm -rf "$MONET_DS_SIGNALS"' EXIT
 
@@ -41,10 +42,11 @@ describe_node() { echo "$SLURM_NODEID $SLURMD_NODENAME slots=${SLURM_GPUS_ON_NOD
 on_each_node=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --export=ALL
   ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
 HOSTS=$("${on_each_node[@]}" bash -c "$(declare -f describe_node); describe_node" | sort -n | cut -d' ' -f2-)
-MONET_DS_RANKS=$(awk -F= '{ranks += $2} END {print ranks}' <<<"$HOSTS")
+MONET_DS_RANKS=${MONET_DS_RANKS:-$(awk -F= '{ranks += $2} END {print ranks}' <<<"$HOSTS")}
 MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
-MASTER_PORT=$("$MONET_DS_PYTHON" -c 'from monet_ds.environment import free_port; print(free_port())')
-export HOSTS MONET_DS_RANKS MONET_DS_SIGNALS MASTER_ADDR MASTER_PORT
+MASTER_PORT=$("$MONET_DS_PYTHON" -c 'from monet_ds.environment import free_port; print(free_port())') ||
+  { echo "$MONET_DS_PYTHON has no monet-ds. Activate its environment, and submit with --export=ALL." >&2; exit 2; }
+export HOSTS MONET_DS_RANKS MONET_DS_SIGNALS MONET_DS_REQUEUE_FILE MASTER_ADDR MASTER_PORT
 
 # The nodes end together, so one that lingers hangs. Only an export leaves its work to the first.
 [[ $1 == export ]] || on_each_node+=(--wait=60)
@@ -53,7 +55,7 @@ step=$! status=0
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # a signal interrupts the wait
 wait "$step" || status=$?
 
-if [[ -e $MONET_DS_SIGNALS/requeue && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
+if [[ -e $MONET_DS_REQUEUE_FILE && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

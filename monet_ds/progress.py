@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -11,13 +12,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 from monet_ds import activity
 from monet_ds.environment import is_first_rank
 from monet_ds.rank_log import rank_log
+from monet_ds.terminal import Terminal
 
 _SECONDS_BETWEEN_LINES = 30
 
 
 class _Reporter:
-    def __init__(self, stderr: bool) -> None:
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=stderr)
+    def __init__(self, terminal: Any) -> None:
+        self._console = Console(file=terminal, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -66,7 +68,7 @@ class _Reporter:
                 self._bars.remove_task(task)
 
 
-_output, _errors = _Reporter(stderr=False), _Reporter(stderr=True)
+_output, _errors = _Reporter(Terminal("stdout")), _Reporter(Terminal("stderr"))
 say, progress = _output.say, _output.progress
 side_progress = _errors.progress
 """On standard error, for work that also runs under `--json` or inside a user's program."""

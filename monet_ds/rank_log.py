@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from monet_ds.environment import is_first_rank
 from monet_ds.files import writing
+from monet_ds.terminal import surviving
 
 _STDOUT, _STDERR = 1, 2
 _MOST_EARLY_LINES = 1000
@@ -18,12 +19,18 @@ _MOST_EARLY_LINES = 1000
 
 class _Tee:
     def __init__(self, stream: IO[str], log: "_RankLog") -> None:
-        # Under this name rich writes past the log, which keeps its progress bars out.
+        # Under this name `Terminal` writes past the log, which keeps progress bars out of it.
         self.rich_proxied_file, self._log = stream, log
 
     def write(self, text: str) -> int:
         self._log.write(text)
-        return self.rich_proxied_file.write(text)
+        with surviving(self.rich_proxied_file):
+            self.rich_proxied_file.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with surviving(self.rich_proxied_file):
+            self.rich_proxied_file.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.rich_proxied_file, name)

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monet_ds.cluster.variables import SIGNALS_FOLDER
+from monet_ds.cluster.variables import REQUEUE_FILE, SIGNALS_FOLDER
 from monet_ds.config.schema import CheckpointSection, RunConfig, TrackingSection
 from monet_ds.environment import free_port
 from monet_ds.errors import TrainingError, UserError
@@ -35,12 +35,13 @@ def check_smoke(config: RunConfig) -> None:
 def run_smoke(config: RunConfig) -> None:
     """Half-way, each rank's process replaces itself, so that nothing of the first engine helps the second."""
     check_smoke(config)
-    if "SLURM_JOB_ID" in os.environ:  # so that it is never requeued
-        os.environ.pop(SIGNALS_FOLDER, None)
+    if os.environ.pop(REQUEUE_FILE, None):  # it is never requeued, so it may as well use all of its time
+        del os.environ[SIGNALS_FOLDER]
     resumed = os.environ.get(_RESUMING)
     with on_all_ranks(config) as recipe:
         from monet_ds import distributed
         from monet_ds.engine.setup import build_trainer, check_batch
+        from monet_ds.engine.stopping import Stopped
 
         check_batch(config, distributed.world_size())
         folder = Path(resumed or distributed.on_first_rank(lambda: unused_name(config.output_dir / "smoke")))
@@ -48,12 +49,14 @@ def run_smoke(config: RunConfig) -> None:
             _shortened(config, folder, distributed.world_size()), recipe, longest_only=True
         )
         assert trainer is not None
+        try:
+            with trainer.stops.listening():
+                _resume_and_export(trainer) if resumed else _train_and_save(trainer)
+        except Stopped as reason:
+            distributed.on_first_rank(lambda: _remove_weights(folder))
+            raise TrainingError(f"The smoke test did not finish: it was stopped by {reason}.") from None
         if resumed:
-            trainer.run()
-            with distributed.slow_stage("exporting", "save"):
-                distributed.on_first_rank(lambda: _export_and_report(trainer))
             return
-        _train_and_save(trainer)
         port = distributed.on_first_rank(free_port)
     environment = os.environ | {_RESUMING: str(folder), "MASTER_PORT": str(port)}
     environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
@@ -84,20 +87,33 @@ def _train_and_save(trainer: "Trainer") -> None:
     with closing(trainer.feed):
         for step in range(1, _STEPS_BEFORE_SAVING + 1):
             with activity.stage(f"step {step}", "step"):
+                trainer.stops.check()
                 loss = trainer.step()["train/loss"]
             if loss is None:
                 raise TrainingError("None of the longest rows can be decoded. Run `monet-ds data check`.")
             say(f"step {step}  loss {loss:.4f}  rows of up to {max(trainer.feed.lengths)} tokens")
     trainer.saver.save(trainer.state)
+    trainer.stops.check()
     trainer.folder.release()
     say("Starting again, to resume.")
 
 
+def _resume_and_export(trainer: "Trainer") -> None:
+    from monet_ds import distributed
+
+    trainer.run_to_end()
+    with distributed.slow_stage("exporting", "save"):
+        distributed.on_first_rank(lambda: _export_and_report(trainer))
+
+
+def _remove_weights(folder: Path) -> None:
+    """They are as large as a real run's."""
+    for name in ("checkpoints", "final", "export"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+
+
 def _export_and_report(trainer: "Trainer") -> None:
-    """Only the logs stay, since the rest is as large as a real run's."""
     folder, out = trainer.folder, trainer.folder.path / "export"
-    if not folder.final.exists():  # it was stopped
-        return
     alone = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
     command = [sys.executable, "-m", "monet_ds", "export", str(folder.path), str(out)]
     if subprocess.run(command, env=alone, check=False).returncode:
@@ -108,8 +124,7 @@ def _export_and_report(trainer: "Trainer") -> None:
     peak, warm = max(step["train/peak_memory_gib"] for step in steps), steps[_STEPS_BEFORE_SAVING - 1]
     last = max(folder.checkpoints.glob("step-*"))
     size = sum(file.stat().st_size for file in last.rglob("*") if file.is_file())
-    for heavy in (folder.checkpoints, folder.final, out):
-        shutil.rmtree(heavy, ignore_errors=True)
+    _remove_weights(folder.path)
     say(
         f"The smoke test has passed: it trained, saved, resumed and exported. Peak memory {peak:.1f} GiB, "
         f"{warm['train/tokens_per_second']:,.0f} tokens a second, {format_bytes(size)} a checkpoint. Its "

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from contextlib import nullcontext
@@ -106,6 +107,7 @@ def main() -> None:
     except UserError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # If the node's first rank has the same error, it reports it and the launcher ends us here.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.exit(error.exit_code)

@@ -45,8 +45,8 @@ def show_plan(report: Mapping[str, Any]) -> None:
 
 def _advice(report: Mapping[str, Any]) -> list[str]:
     verdicts = {
-        True: "As configured, it fits.",
-        False: "As configured, it does not fit.",
+        True: "As configured, it fits in memory.",
+        False: "As configured, it does not fit in memory.",
         None: "This recipe's activations are not known. `monet-ds launch --smoke` measures them.",
     }
     if (choice := report["recommended"]) is None:

@@ -5,8 +5,10 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from string import Template
 
 from monet_ds.errors import UserError
+from monet_ds.files import read_text
 
 _NAMES = {
     *(
@@ -43,7 +45,22 @@ def forwarded(environment: Mapping[str, str], also: Sequence[str]) -> dict[str, 
             )
     usual = (name for name in environment if name in _NAMES or name.startswith(_PREFIXES))
     names = {name for name in usual if _NAME.fullmatch(name)} - _OF_THIS_NODE | set(also)
-    return {name: environment[name] for name in sorted(names)}
+    return {name: environment[name] for name in sorted(names)} | _from_deepspeed_env(environment)
+
+
+def _from_deepspeed_env(environment: Mapping[str, str]) -> dict[str, str]:
+    """DeepSpeed's own files of NAME=VALUE lines. As with DeepSpeed, they overrule the environment."""
+    name, variables = environment.get("DS_ENV_FILE", ".deepspeed_env"), {}
+    for path in (Path(environment.get("HOME", "/")) / name, Path(name)):
+        for number, line in enumerate(read_text(path).splitlines() if path.is_file() else (), 1):
+            key, equals, value = (part.strip() for part in line.partition("="))
+            if equals and _NAME.fullmatch(key):
+                variables[key] = Template(value.removeprefix('"').removesuffix('"')).safe_substitute(
+                    environment
+                )
+            elif key and not key.startswith("#"):
+                raise UserError(f"{path}:{number}: write one NAME=VALUE a line.")
+    return variables
 
 
 def kept_from_deepspeed(environment: Mapping[str, str]) -> dict[str, str]:

@@ -11,10 +11,11 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from monet_ds.cluster.variables import EXPECTED_RANKS, STOP_REQUEST
+from monet_ds.cluster.variables import ABORT_REQUEST, EXPECTED_RANKS, STOP_REQUEST
 from monet_ds.environment import free_port
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+# DeepSpeed does not pass --quiet on to the launchers that pdsh starts.
 _CHATTER = re.compile(rb"\S+: \[[^]]*\] \[INFO\] \[launch\.py:")
 _OWN_EXIT_CODES = (0, 1, 2, 130)
 
@@ -23,8 +24,7 @@ class Command(NamedTuple):
     words: list[str]
     environment: dict[str, str]
     directory: Path | None = None
-    is_chatty: bool = False
-    """DeepSpeed does not pass --quiet on to the launchers that pdsh starts."""
+    is_remote: bool = False
 
 
 def deepspeed_words() -> list[str]:
@@ -62,24 +62,28 @@ def local_command(
 
 
 def hand_over(command: Command, signals_folder: Path) -> int:
-    """A first signal asks the ranks to save, which the launcher would give 30 s. A second goes to it."""
+    """Signals become files for the ranks: the launcher would kill them after 30 s, or not reach them."""
     process = subprocess.Popen(
         command.words,
         env=command.environment,
         cwd=command.directory,
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE if command.is_chatty else None,
+        stdout=subprocess.PIPE if command.is_remote else None,
         start_new_session=True,
     )
-    request = signals_folder / STOP_REQUEST
+    stop, abort = signals_folder / STOP_REQUEST, signals_folder / ABORT_REQUEST
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         with suppress(OSError):
-            if request.exists() and number in (signal.SIGINT, signal.SIGTERM):
-                os.killpg(process.pid, signal.SIGINT)
+            if number != signal.SIGINT or not stop.exists():
+                stop.touch()
+                os.write(2, b"\nThe run will save and stop. Press Ctrl-C again to end it without saving.\n")
+            elif not abort.exists():
+                abort.touch()
+                os.write(2, b"\nEnding the ranks. If they do not answer, press Ctrl-C once more.\n")
             else:
-                request.touch()
-                os.write(2, b"\nThe run will save and stop. Press Ctrl-C again to end it sooner.\n")
+                os.killpg(process.pid, signal.SIGKILL)
+                os.write(2, b"\nRanks on other nodes may still be running.\n" * command.is_remote)
 
     heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
     earlier = {number: signal.signal(number, on_signal) for number in heeded}

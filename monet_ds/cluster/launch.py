@@ -64,6 +64,17 @@ class Request:
         return ["train", str(self.config_path.absolute()), *self.overrides, *["--smoke"] * self.smoke]
 
 
+def _named_paths(config: RunConfig) -> list[Path]:
+    """What every rank will open, as far as the config names it outright."""
+    data = config.data_in_use
+    sources = [*data.train.values(), *data.eval.values(), *data.test.values()]
+    named = [config.deepspeed, config.model and config.model.path, data.file_list, data.weight_list]
+    paths = (
+        Path(each) for each in (*named, *(path for source in sources for path in source.path[:1])) if each
+    )
+    return [path for path in paths if path.is_absolute() and path.exists()]
+
+
 class Launch:
     """Making one checks, fetches and indexes. `environment` is the user's, without this node's defaults."""
 
@@ -71,13 +82,16 @@ class Launch:
         self.config, self.request, self.environment = config, request, dict(environment)
         self.allocation = None
         self.hosts: Hosts | None = read_hostfile(request.hostfile) if request.hostfile else None
-        forwarded(environment, request.env)
+        if self.hosts:
+            forwarded(environment, request.env)
         if request.smoke:
             check_smoke(config)
         if request.slurm:
             if not request.dry_run:
                 slurm.check_client()
             self.allocation = slurm.Allocation.of(request.nodes, request.gpus, request.time, request.sbatch)
+            if not request.smoke:
+                self.allocation.check_time()
 
         prepare_process(config.kernels)
         self.ranks = self._count_ranks()
@@ -87,6 +101,8 @@ class Launch:
         self.has_work = check_run(config, recipe, self.ranks, queued=request.slurm, smoke=request.smoke)
         if recipe.bases:  # a user's recipe may fetch more as it builds its model
             self.environment.setdefault("HF_HUB_OFFLINE", "1")
+        cached = [base.folder for base in recipe.bases.values() if self.environment["HF_HUB_OFFLINE"] == "1"]
+        self._inputs = list(dict.fromkeys([request.config_path.absolute(), *_named_paths(config), *cached]))
 
     def preview(self) -> Command:
         return self._command(self.config.output_dir / ".launch-XXXXXXXX", DEFAULT_PORT)
@@ -97,14 +113,15 @@ class Launch:
             with writing(self._logs):
                 self._logs.mkdir(parents=True, exist_ok=True)
             job = slurm.submit(self.preview())
-            say(f"Submitted job {job}, for {self.ranks} ranks. Its log will be {self._logs}/slurm-{job}.log")
+            log = "" if self.allocation.names_its_log else f" Its log will be {self._logs}/slurm-{job}.log"
+            say(f"Submitted job {job}, for {self.ranks} rank{'s' * (self.ranks > 1)}.{log}")
             return 0
         with self._private_folder() as folder:
             port = DEFAULT_PORT
             if over_ssh := self._over_ssh(folder):
                 with writing(f"to {folder}"):
                     over_ssh.write()
-                port = over_ssh.probe()
+                port = over_ssh.probe(self._inputs)
             return hand_over(self._command(folder, port), folder)
 
     @property

@@ -1,6 +1,7 @@
 """The `deepspeed --hostfile` command. It joins its arguments into one line for pdsh and a remote shell."""
 
 import math
+import os
 import re
 import shlex
 import shutil
@@ -19,7 +20,7 @@ from monet_ds.errors import UserError
 
 DEFAULT_PORT = 29500
 _SECONDS_TO_ANSWER, _KEEPALIVE_SECONDS, _MOST_AT_ONCE = 60, 5, 32
-_NO_FILE, _NO_DIRECTORY, _SSH_FAILED = 91, 92, 255
+_NO_FILE, _NO_INPUT, _SSH_FAILED = 91, 92, 255
 _PRINT_PORT = "from monet_ds.environment import free_port; print(free_port())"
 
 
@@ -50,7 +51,7 @@ class SshJob:
             self._environment_file, {**self.variables, **{name: str(each) for name, each in own.items()}}
         )
 
-    def probe(self) -> int:
+    def probe(self, inputs: Sequence[Path]) -> int:
         """Check that every node could start a rank. Returns a port that is free on the first."""
         for tool in ("ssh", "pdsh"):
             if not shutil.which(tool):
@@ -58,17 +59,19 @@ class SshJob:
                     f"DeepSpeed needs {tool} for a hostfile. Install it on this node, or use --slurm."
                 )
         with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
-            answers = list(threads.map(self._ask, self.hosts))
+            answers = list(threads.map(lambda host: self._ask(host, inputs), self.hosts))
         if problems := [answer for answer in answers if isinstance(answer, str)]:
             raise UserError("\n".join(problems))
         return int(answers[0])
 
-    def _ask(self, host: str) -> int | str:
+    def _ask(self, host: str, inputs: Sequence[Path]) -> int | str:
         """A free port, or what is wrong."""
         file, directory = shlex.quote(str(self._environment_file)), shlex.quote(str(Path.cwd()))
-        python = shlex.join([sys.executable, "-c", _PRINT_PORT])
+        paths = shlex.join(map(str, [Path.cwd(), *inputs]))
         script = (
-            f"test -r {file} || exit {_NO_FILE}; . {file}; cd {directory} || exit {_NO_DIRECTORY}; {python}"
+            f"test -r {file} || exit {_NO_FILE}; . {file}; "
+            f'for input in {paths}; do test -r "$input" || {{ echo "$input" >&2; exit {_NO_INPUT}; }}; done; '
+            f"cd {directory}; {shlex.join([sys.executable, '-c', _PRINT_PORT])}"
         )
         command = [
             "ssh",
@@ -100,8 +103,8 @@ class SshJob:
             )
         if result.returncode == _NO_FILE:
             return f"{host} does not see {self.folder.parent}. Put output_dir on a disk that all nodes share."
-        if result.returncode == _NO_DIRECTORY:
-            return f"{host} has no {Path.cwd()}. Start from a folder that all nodes have."
+        if result.returncode == _NO_INPUT:
+            return f"{host} cannot read {cause}. Put it on a disk that all nodes share, or copy it there."
         return f"{host} cannot import monet_ds with {sys.executable} ({cause}). Install it at the same path."
 
     def command(
@@ -132,9 +135,10 @@ class SshJob:
             count = math.ceil(patience / _KEEPALIVE_SECONDS) + 2
             options.append(f"-o ServerAliveInterval={_KEEPALIVE_SECONDS} -o ServerAliveCountMax={count}")
         own = kept_from_deepspeed(environment) | {"PDSH_SSH_ARGS_APPEND": " ".join(options).strip()}
+        own["DS_ENV_FILE"] = os.devnull  # `forwarded` has read it
         is_plain = _escaped(str(Path.cwd())) == str(Path.cwd())
         return Command(
-            [*words, *map(_escaped_argument, arguments)], own, None if is_plain else Path("/"), is_chatty=True
+            [*words, *map(_escaped_argument, arguments)], own, None if is_plain else Path("/"), is_remote=True
         )
 
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monet_ds.cluster.handover import Command
-from monet_ds.cluster.variables import PYTHON
+from monet_ds.cluster.variables import EXPECTED_RANKS, PYTHON
 from monet_ds.errors import UserError
 from monet_ds.files import shipped_folder
 
 # A rank has its own thread, two that load data, and NCCL's. SLURM's default is one core a node.
 _CORES_A_GPU = 4
-_SMOKE_MINUTES = 30
+_SMOKE_MINUTES, _LEAST_MINUTES = 30, 10
 _OF_THE_CLIENT = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 _DECIDED = re.compile(r"-[NnG]|--(nodes|ntasks|gpus)|--gres=.*gpu|--gres$")
 
@@ -41,7 +41,21 @@ class Allocation:
             raise UserError(
                 f"--sbatch {decided}: use --nodes and --gpus, so that the batch sizes are checked."
             )
+        _minutes(time or "0")
         return cls(nodes or 1, int(_has_gpus()) if gpus is None else gpus, time, words)
+
+    def check_time(self) -> None:
+        """A limit near the warning would bring it before the first step."""
+        has_own_warning = any(word.startswith("--signal") for word in self.options)
+        if self.time and 0 < _minutes(self.time) < _LEAST_MINUTES and not has_own_warning:
+            raise UserError(
+                f"--time {self.time} is {_minutes(self.time):g} minutes, and training stops five minutes "
+                f"before the limit. Ask for at least {_LEAST_MINUTES}; four hours are 4:00:00."
+            )
+
+    @property
+    def names_its_log(self) -> bool:
+        return any(word.startswith(("--output", "-o")) for word in self.options)
 
     @property
     def ranks(self) -> int:
@@ -53,6 +67,7 @@ class Allocation:
         words = [
             "sbatch",
             "--parsable",
+            "--export=ALL",
             f"--nodes={self.nodes}",
             f"--output={str(logs).replace('%', '%%')}/slurm-%j.log",
         ]
@@ -69,7 +84,21 @@ class Allocation:
             for name, value in environment.items()
             if name.startswith(_OF_THE_CLIENT) or not name.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))
         }
-        return Command([*words, *self.options, str(script), *arguments], own | {PYTHON: sys.executable})
+        return Command(
+            [*words, *self.options, str(script), *arguments],
+            own | {PYTHON: sys.executable, EXPECTED_RANKS: str(self.ranks)},
+        )
+
+
+def _minutes(time: str) -> float:
+    """0 is no limit."""
+    if time.upper() in ("UNLIMITED", "INFINITE"):
+        return 0
+    if not (match := re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d{1,9}){0,2})", time, re.ASCII)):
+        raise UserError(f"--time: cannot read {time!r}. Write minutes, H:MM:SS or DAYS-HOURS.")
+    parts = list(map(int, match[2].split(":")))
+    units = (60, 1, 1 / 60) if match[1] or len(parts) == 3 else (1, 1 / 60)
+    return 24 * 60 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def check_client() -> None:

@@ -57,13 +57,17 @@ class Trainer:
                 self.trackers.close(has_failed)
                 self.folder.release()
 
+    def run_to_end(self) -> None:
+        """Or until it raises Stopped."""
+        with activity.stage("between steps", "step"):
+            self._train()
+        with distributed.slow_stage("saving the final weights", "save"):
+            self._finish()
+
     def _run_until_stopped(self) -> None:
         first_step = self.state.step
         try:
-            with activity.stage("between steps", "step"):
-                self._train()
-            with distributed.slow_stage("saving the final weights", "save"):
-                self._finish()
+            self.run_to_end()
         except Stopped as reason:
             say(f"Stopping after step {self.state.step}, for {reason}.")
             path = self.saver.save(self.state)

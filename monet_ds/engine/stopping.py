@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from monet_ds import distributed
-from monet_ds.cluster.variables import REQUEUE_REQUEST, SIGNALS_FOLDER, STOP_REQUEST
+from monet_ds.cluster.variables import REQUEUE_FILE, SIGNALS_FOLDER, STOP_REQUEST
 from monet_ds.errors import TrainingError
 from monet_ds.job.launcher import is_alive, launcher_processes
 
@@ -26,9 +26,8 @@ class Stopped(Exception):
 class StopRequests:
     def __init__(self, stop_file: Path) -> None:
         self._files = {_STOP_FILE: stop_file}
-        self._signals_folder = Path(folder) if (folder := os.environ.get(SIGNALS_FOLDER)) else None
-        if self._signals_folder:
-            self._files[_JOB_SIGNAL] = self._signals_folder / STOP_REQUEST
+        if folder := os.environ.get(SIGNALS_FOLDER):
+            self._files[_JOB_SIGNAL] = Path(folder) / STOP_REQUEST
         self._signalled: set[str] = set()
         # On one node, the `deepspeed` command dies of a signal without passing it on to the ranks.
         self._launchers = launcher_processes()
@@ -57,7 +56,7 @@ class StopRequests:
 
     def ask_to_be_requeued(self, reason: Stopped, has_advanced: bool) -> None:
         """Once the run is saved, if it was SLURM that stopped it."""
-        if not (self._signals_folder and "SLURM_JOB_ID" in os.environ):
+        if REQUEUE_FILE not in os.environ:
             return
         if str(reason) == _JOB_SIGNAL and not has_advanced:
             raise TrainingError(
@@ -65,7 +64,7 @@ class StopRequests:
                 "better. Submit it with a longer --time."
             )
         if str(reason) in (_JOB_SIGNAL, signal.SIGTERM.name, signal.SIGUSR1.name):
-            distributed.on_first_rank((self._signals_folder / REQUEUE_REQUEST).touch)
+            distributed.on_first_rank(Path(os.environ[REQUEUE_FILE]).touch)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and signal.SIGINT.name in self._signalled:

@@ -19,6 +19,7 @@ import psutil
 from monet_ds import activity, distributed
 from monet_ds.config.schema import TimeoutsSection
 from monet_ds.errors import UserError
+from monet_ds.job.aborting import INTERRUPTED, on_abort
 from monet_ds.job.launcher import is_alive
 from monet_ds.job.meeting import Meeting, wait_until
 from monet_ds.job.stalls import Standing, describe_stall, record_stall
@@ -26,7 +27,6 @@ from monet_ds.rank_log import rank_log
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3
-_INTERRUPTED = 130
 _CONTINUE = "The same command continues from the last checkpoint."
 
 
@@ -34,8 +34,9 @@ _CONTINUE = "The same command continues from the last checkpoint."
 def ending_together(meeting: Meeting, limits: TimeoutsSection) -> Iterator[None]:
     lifeline = _Lifeline(meeting, limits)
     try:
-        yield
-        distributed.wait_for_all()
+        with on_abort(lambda: lifeline.fail(KeyboardInterrupt())):
+            yield
+            distributed.wait_for_all()
     except BaseException as error:
         if len(meeting.members) == 1:
             rank_log.note(_describe(error, "error"))
@@ -87,7 +88,7 @@ class _Lifeline:
     def fail(self, error: BaseException) -> NoReturn:
         message = _describe(error, f"error on {self._meeting.name([self._rank])}")
         if isinstance(error, UserError | KeyboardInterrupt):
-            self._end(message, getattr(error, "exit_code", _INTERRUPTED))
+            self._end(message, getattr(error, "exit_code", INTERRUPTED))
         time.sleep(_POLL_SECONDS / 2)  # a rank's connections close a moment before it is seen to be dead
         self._end(self._death() or message, 1)
 

@@ -10,6 +10,7 @@ from monet_ds import activity, distributed
 from monet_ds.cluster.variables import ENVIRONMENT_FILE
 from monet_ds.config.schema import TimeoutsSection
 from monet_ds.job import agreement
+from monet_ds.job.aborting import INTERRUPTED, on_abort
 from monet_ds.job.lifeline import ending_together
 from monet_ds.job.meeting import Meeting, meet
 from monet_ds.rank_log import rank_log
@@ -23,7 +24,8 @@ _SECONDS_TO_REPORT = 60
 def in_job(limits: TimeoutsSection, settings: Mapping[str, Any]) -> Iterator[Meeting]:
     """All ranks must have the same `settings`."""
     agreement.check_world_size()
-    meeting = meet(limits.start or _FOREVER_SECONDS)
+    with on_abort(lambda: os._exit(INTERRUPTED)):
+        meeting = meet(limits.start or _FOREVER_SECONDS)
     rank_log.note(_introduction(meeting))
     try:
         with ending_together(meeting, limits):

@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def offloads_weights(self) -> bool:
-        return self.settings["zero_optimization"].get("offload_param", {}).get("device") == "cpu"
+        return self.zero.stage == 3 and getattr(self.zero.offload_param, "device", None) == "cpu"
 
 
 class Memory(NamedTuple):
@@ -72,7 +72,8 @@ def estimate_memory(census: Census, layout: Layout) -> Memory:
     held, working, loss = _activations(census, layout)
     head = census.footprint.head if census.footprint else None
     head_reducing = reducing if head is not None and head.requires_grad else 0
-    in_passes = gathered + max(held + max(working, loss, head_reducing), reducing)
+    unpacking = itemsize * max(census.sizes()) if gathered else 0  # out of the buffer of a joint gather
+    in_passes = gathered + max(held + max(working, loss, head_reducing), reducing, unpacking)
     return Memory(
         weights=weights + gathered,
         gradients=gradients + buckets + reducing,

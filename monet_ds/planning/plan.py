@@ -1,5 +1,6 @@
 """The plan of a run on a number of GPUs, and the settings that suit them."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -79,20 +80,29 @@ def _recommend(config: RunConfig, census: Census, ranks: int, gpu_bytes: int) ->
     for candidate in _candidates(config, ranks, is_known=census.footprint is not None):
         memory = estimate_memory(census, layout_of(candidate, census, ranks))
         if _needed(memory) <= gpu_bytes:
-            return {"settings": _described(candidate), "needed": _needed(memory), "host": memory.host}
+            settings = _described(candidate)
+            if candidate.train.global_batch_size != config.train.global_batch_size:
+                settings["train.global_batch_size"] = candidate.train.global_batch_size
+            if candidate.deepspeed_overrides != config.deepspeed_overrides:
+                settings["deepspeed_overrides"] = {}
+            return {"settings": settings, "needed": _needed(memory), "host": memory.host}
     return None
 
 
 def _candidates(config: RunConfig, ranks: int, is_known: bool) -> Iterator[RunConfig]:
     """Where the activations are not known, only the DeepSpeed config can be chosen."""
-    train = config.train
-    rows = -(-train.global_batch_size // ranks)
-    sizes = (
-        [size for size in range(rows, 0, -1) if rows % size == 0] if is_known else [train.micro_batch_size]
-    )
-    for name, checkpointing in _CHOICES:
-        for size in sizes:
-            changes = (
-                {"micro_batch_size": size, "activation_checkpointing": checkpointing} if is_known else {}
-            )
-            yield config.model_copy(update={"deepspeed": name, "train": train.model_copy(update=changes)})
+    train, unit = config.train, 1 if is_known else config.train.micro_batch_size
+    rows = unit * -(-train.global_batch_size // (unit * ranks))
+    sizes = [size for size in range(rows, 0, -1) if rows % size == 0] if is_known else [unit]
+    overrides = config.deepspeed_overrides
+    if {"stage", "offload_param", "offload_optimizer"} & set(overrides.get("zero_optimization") or ()):
+        overrides = {}  # they would overrule the choice
+    for (name, checkpointing), size in itertools.product(_CHOICES, sizes):
+        changes = {"global_batch_size": rows * ranks, "micro_batch_size": size}
+        changes |= {"activation_checkpointing": checkpointing} if is_known else {}
+        chosen = {
+            "deepspeed": name,
+            "deepspeed_overrides": overrides,
+            "train": train.model_copy(update=changes),
+        }
+        yield config.model_copy(update=chosen)

@@ -55,3 +55,12 @@ def test_what_is_forwarded_and_what_deepspeed_may_see():
     with pytest.raises(UserError, match=r"--env: KEY is not a variable") as error:
         forwarded(environment, ["KEY=secret"])
     assert "secret" not in str(error.value)
+
+
+def test_deepspeeds_own_file_travels_privately_too(tmp_path):
+    (tmp_path / ".deepspeed_env").write_text('# site\nKEY=a=b\n\nPATH="/opt/bin:$PATH"\n')
+    environment = {"HOME": str(tmp_path), "PATH": "/bin"}
+    assert forwarded(environment, []) == {"KEY": "a=b", "PATH": "/opt/bin:/bin"}
+    (tmp_path / ".deepspeed_env").write_text("A=1\nexport B\n")
+    with pytest.raises(UserError, match=r"deepspeed_env:2: write one NAME=VALUE"):
+        forwarded(environment, [])

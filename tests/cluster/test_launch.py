@@ -1,9 +1,12 @@
 """`monet-ds launch` up to the hand-over, and the smoke test. `tests/two_hosts` has the rest."""
 
 import shlex
+import signal
+from functools import partial
 
 import pytest
 
+from tests.support import faults
 from tests.support.launching import ROOT, launch_command, read_metrics
 from tests.support.launching import run as run_process
 from tests.support.ranks import OUTSIDE, command, failure
@@ -35,7 +38,14 @@ def test_a_dry_run_indexes_prints_the_command_and_starts_nothing(config, run, ho
 def test_the_sbatch_command(config, run):
     words = printed_command(config, "--slurm", "--nodes=3", "--gpus=2", "--sbatch=-p big", "--time=1:00:00")
     assert words == [
-        *("sbatch", "--parsable", "--nodes=3", f"--output={run}/logs/slurm-%j.log", "--gpus-per-node=2"),
+        *(
+            "sbatch",
+            "--parsable",
+            "--export=ALL",
+            "--nodes=3",
+            f"--output={run}/logs/slurm-%j.log",
+            "--gpus-per-node=2",
+        ),
         *(
             "--cpus-per-task=8",
             "--time=1:00:00",
@@ -60,6 +70,8 @@ def test_the_users_devices_reach_the_ranks_of_one_node(config):
         (["--slurm", "--nodes=5", "--gpus=1"], "number of ranks (5)"),
         (["--slurm", "--sbatch=--gres=gpu:8"], "use --nodes and --gpus"),
         (["--slurm", "--hostfile", "{hostfile}"], "Choose one"),
+        (["--slurm", "--time=4:00"], "is 4 minutes"),
+        (["--slurm", "--time=banana"], "cannot read 'banana'"),
         (["--nodes=2"], "--nodes needs --slurm"),
         (["deepspeed_overrides.zero_optimisation={{}}"], "Did you mean 'zero_optimization'"),
         (["optimizer.groups.tail.lr=1"], "no group 'tail'"),
@@ -103,4 +115,10 @@ def test_a_smoke_test_trains_on_the_longest_rows_and_leaves_the_run_alone(config
     expected = score_rows(new_model(), longest, purpose=1)["loss"].mean().item()
     assert read_metrics(run / "smoke", "train/loss")[0] == pytest.approx(expected, rel=1e-5)
     assert [path.name for path in run.iterdir()] == ["smoke"]
+    assert not list(run.rglob("*.safetensors"))
+
+
+def test_a_smoke_test_that_is_stopped_fails_and_leaves_no_weights(config, run):
+    hooks = [faults.InSave(2, partial(faults.send, signal.SIGINT))]
+    assert "The smoke test did not finish" in failure(1, 2, "train", config, "--smoke", hooks=hooks)
     assert not list(run.rglob("*.safetensors"))

@@ -11,6 +11,10 @@ from tests.support.ranks import Job, command
 pytestmark = pytest.mark.slow
 
 
+def under_sbatch(folder):
+    return {"MONET_DS_SIGNALS": str(folder), "MONET_DS_REQUEUE_FILE": str(folder / "requeue")}
+
+
 def stalled(ranks, config, *overrides, hooks):
     codes, printed = Job(ranks, "train", config, *overrides, hooks=hooks).wait(60)
     assert codes == [1] * ranks, printed
@@ -75,9 +79,7 @@ def test_each_rank_has_its_own_log_and_the_terminal_shows_the_first(config, run)
 def test_slurms_warning_asks_for_a_requeue_only_after_progress(config, run, tmp_path, step, code):
     warn = partial(faults.touch, tmp_path / "stop")
     hooks = [faults.InStep(step, warn, rank=0)] if step else [warn]
-    codes, printed = Job(
-        2, "train", config, hooks=hooks, MONET_DS_SIGNALS=str(tmp_path), SLURM_JOB_ID="1"
-    ).wait()
+    codes, printed = Job(2, "train", config, hooks=hooks, **under_sbatch(tmp_path)).wait()
     assert codes == [code] * 2
     assert (run / f"checkpoints/step-{step:06}").is_dir()
     assert (tmp_path / "requeue").exists() == (step > 0) == ("longer --time" not in printed)
@@ -85,7 +87,7 @@ def test_slurms_warning_asks_for_a_requeue_only_after_progress(config, run, tmp_
 
 def test_a_stop_file_is_not_taken_for_a_warning(config, run, tmp_path):
     hooks = [faults.InStep(2, partial(faults.touch, tmp_path / "stop"), rank=0), *faults.stop_after(2, run)]
-    command(2, "train", config, hooks=hooks, MONET_DS_SIGNALS=str(tmp_path), SLURM_JOB_ID="1")
+    command(2, "train", config, hooks=hooks, **under_sbatch(tmp_path))
     assert not (tmp_path / "requeue").exists()
 
 
@@ -94,6 +96,20 @@ def test_a_preemption_during_start_up_waits_for_the_loop(config, tmp_path):
         partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM]),
         partial(faults.send, signal.SIGTERM),
     ]
-    printed = command(2, "train", config, hooks=hooks, MONET_DS_SIGNALS=str(tmp_path), SLURM_JOB_ID="1")
+    printed = command(2, "train", config, hooks=hooks, **under_sbatch(tmp_path))
     assert "Stopping after step 0, for SIGTERM" in printed
     assert (tmp_path / "requeue").exists()
+
+
+def test_an_abort_ends_ranks_that_are_stuck(config, tmp_path):
+    hooks = [faults.InStep(2, partial(faults.touch, tmp_path / "abort"), 0), faults.InStep(2, faults.stall)]
+    assert Job(2, "train", config, hooks=hooks, MONET_DS_SIGNALS=str(tmp_path)).wait(60).codes == [130, 130]
+
+
+@pytest.mark.parametrize("kind", ["pty", "pipe"])
+def test_a_run_saves_when_its_terminal_is_gone_and_keeps_bars_out_of_its_log(config, run, kind):
+    terminal = faults.FailingTerminal(kind, step=3)
+    command(1, "train", config, hooks=[terminal, *faults.stop_after(3, run)], TERM="xterm")
+    log = (run / "logs/rank-0.log").read_text()
+    assert "The run is saved" in log and (run / "checkpoints/step-000003").is_dir()
+    assert "\x1b" not in log and log.count("step 2/6") == 1

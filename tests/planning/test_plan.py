@@ -104,7 +104,7 @@ def test_a_full_size_model_is_planned_without_its_weights(llada_8b, capsys):
     # Weights twice in bf16 and gradients in fp32, for each of four micro-batches.
     assert sum(report["traffic"].values()) == pytest.approx(4 * (2 * 2 + 4) * 8.0156e9 * 31 / 32, rel=0.02)
     show_plan(report)
-    assert "As configured, it fits." in capsys.readouterr().out
+    assert "As configured, it fits in memory." in capsys.readouterr().out
 
 
 @slow
@@ -127,6 +127,23 @@ def test_a_users_recipe_is_planned_without_its_activations(config):
     assert report["parameters"]["trained"] == {"encoder": 89, "head": 18}
     assert (report["fits"], report["memory"]["has_activations"]) == (None, False)
     assert "must be a multiple" in report["problems"][0]
+
+
+@slow
+def test_the_recommendation_is_one_that_a_run_accepts(llada_8b):
+    own = [
+        "deepspeed_overrides.zero_optimization={stage: 3, offload_param: null}",
+        "train.global_batch_size=8",
+    ]
+    settings = plan(llada_8b, "data.max_length=4096", "lora={}", *own, gpus=3)["recommended"]["settings"]
+    assert (settings["train.global_batch_size"], settings["deepspeed_overrides"]) == (9, {})
+    followed = [f"{key}={value}" for key, value in settings.items()]
+    again = plan(llada_8b, "data.max_length=4096", "lora={}", *own, *followed, gpus=3)
+    assert (again["fits"], again["problems"], again["memory"]["needed"]) == (
+        True,
+        [],
+        again["recommended"]["needed"],
+    )
 
 
 def test_sizes_are_read_and_written():

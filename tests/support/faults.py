@@ -1,5 +1,6 @@
 """Hooks for `ranks.py` that bring about a real fault at a chosen point of a real run."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -83,6 +84,26 @@ class InEvaluation:
         calls = []
         before(evaluation.Evaluator, "score", lambda *_: calls.append(None))
         before(feed.Feed, "rewind", lambda _: self.action() if len(calls) == self.number + 1 else None)
+
+
+@dataclass
+class FailingTerminal:
+    """Output goes to a pseudo-terminal or a pipe, whose other end closes in that step."""
+
+    kind: str
+    step: int
+
+    def __call__(self):
+        other_end, own = os.openpty() if self.kind == "pty" else os.pipe()
+        fcntl.fcntl(other_end, fcntl.F_SETFL, os.O_NONBLOCK)
+        for descriptor in (1, 2):
+            os.dup2(own, descriptor)
+
+        def drain_or_close(_, batches, step, total):
+            if step <= self.step:
+                os.read(other_end, 2**16) if step < self.step else os.close(other_end)
+
+        before(learner.Learner, "step", drain_or_close)
 
 
 def send(number, *_):

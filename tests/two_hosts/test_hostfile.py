@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 
 import psutil
 import pytest
@@ -35,6 +36,8 @@ def test_latent_sft_through_launch(cluster, login, projects, hostfile, tmp_path)
         f"tracking.wandb.{key}={value}" for key, value in zip(("name", "entity"), AWKWARD, strict=True)
     ]
     secrets = dict.fromkeys(("HF_TOKEN", "MLFLOW_TRACKING_TOKEN", "OWN_KEY"), SECRET)
+    (tmp_path / "site.env").write_text("SITE_KEY=s3cret\n")
+    secrets["DS_ENV_FILE"] = str(tmp_path / "site.env")
     arguments = ["launch", config, "--hostfile", hostfile, "--env", "OWN_KEY", "output_dir=run", *tracking]
     job = login.start("monet-ds", *arguments, cwd=here, WANDB_MODE="disabled", **secrets)
     run = here / "run"
@@ -48,7 +51,8 @@ def test_latent_sft_through_launch(cluster, login, projects, hostfile, tmp_path)
         for each in psutil.Process(int(cluster[1].pid)).children(True)
         if "--local_rank=0" in each.cmdline()
     ]
-    assert secrets.items() | {("HF_HUB_OFFLINE", "1")} <= rank.environ().items()
+    del secrets["DS_ENV_FILE"]
+    assert (secrets | {"HF_HUB_OFFLINE": "1", "SITE_KEY": "s3cret"}).items() <= rank.environ().items()
 
     printed = job.communicate(timeout=300)[0]
     assert job.returncode == 0, printed
@@ -88,6 +92,13 @@ def test_nodes_that_cannot_take_part_are_named_before_anything_starts(login, lla
     assert "node-b does not see /run/scratch/own" in printed
     assert "node-c cannot be reached by ssh" in printed
     assert "node-a " not in printed
+
+    hostfile.write_text("node-a slots=1\nnode-b slots=1\n")
+    login.run("cp", "-r", llada.parent / "model", "/run/scratch/model")
+    own = ["model.path=/run/scratch/model", f"output_dir={hostfile.parent}/run"]
+    assert "node-b cannot read /run/scratch/model" in login.run(
+        "monet-ds", "launch", llada, "--hostfile", hostfile, *own, code=2
+    )
 
 
 @pytest.fixture
@@ -133,3 +144,18 @@ def test_ctrl_c_saves_a_job_that_runs_on_another_host(login, llada, hostfile, tm
     assert job.returncode == 0, printed
     assert (run / "checkpoints" / f"step-{trained_steps(run):06}").is_dir()
     assert hosts_in_logs(run) == ["node-b"]
+
+
+def test_a_second_ctrl_c_ends_the_ranks_on_all_hosts(cluster, login, llada, hostfile, tmp_path):
+    run, endless_step = tmp_path / "run", ["train.global_batch_size=20000", "data.eval=null"]
+    job = login.start("monet-ds", "launch", llada, "--hostfile", hostfile, f"output_dir={run}", *endless_step)
+    log = run / "logs" / "rank-0.log"
+    wait_for(lambda: (log.exists() and "parameters:" in log.read_text()) or job.poll() is not None, 300)
+    time.sleep(3)
+    (launch,) = psutil.Process(job.pid).children()
+    launch.send_signal(signal.SIGINT)
+    wait_for(lambda: list(run.glob(".launch-*/stop")))
+    launch.send_signal(signal.SIGINT)
+    printed = job.communicate(timeout=60)[0]
+    assert job.returncode == 130, printed
+    assert not any(map(ranks_on, cluster))
