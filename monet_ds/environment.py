@@ -28,6 +28,7 @@ def prepare_process(kernels: str) -> None:
     if not is_first_rank() or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # of one rank
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")  # we state our own limit
     # DeepSpeed looks for ninja on PATH, which lacks it when the environment was not activated.
     folders = [*os.environ.get("PATH", os.defpath).split(os.pathsep), str(Path(sys.executable).parent)]

@@ -38,6 +38,11 @@ def reading(what: str, checkpoint: Checkpoint) -> Iterator[None]:
         raise UserError(f"Cannot load the {what} in {checkpoint.folder}: {error}") from error
 
 
+def avoid_cudnn_attention() -> None:
+    """It makes a plan for every new pair of lengths, and our rows and rollouts keep bringing new ones."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 class Skeleton:
     """A Transformers model on the meta device, and the stored tensor for each of its parameters."""
 
@@ -75,6 +80,8 @@ class Skeleton:
         }
         if placement.device.type != "meta":
             self._load_weights(placement)
+        if placement.device.type == "cuda":
+            avoid_cudnn_attention()
         config = self.model.config
         for part in (config, *(getattr(config, name) for name in config.sub_configs)):
             part.dtype = placement.dtype

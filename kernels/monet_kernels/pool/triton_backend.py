@@ -15,7 +15,8 @@ from monet_kernels.pool.bins import Bins
 
 INTERPRETED = triton.knobs.runtime.interpret
 
-FORWARD_TILE = {"BLOCK_T": 8, "BLOCK_D": 512}
+# On an H200, the best of ten tiles for forward, and within a tenth of the best for backward.
+FORWARD_TILE = {"BLOCK_T": 16, "BLOCK_D": 512}
 BACKWARD_TILE = {"BLOCK_T": 8, "BLOCK_D": 512}
 NUM_WARPS = 4
 
