@@ -56,7 +56,7 @@ def test_latent_sft_through_launch(cluster, login, projects, hostfile, tmp_path)
 
     printed = job.communicate(timeout=300)[0]
     assert job.returncode == 0, printed
-    assert "node-b:" not in printed
+    assert not re.findall(r"^node-b: (?!.*\[c10d\]).*", printed, re.MULTILINE)  # torch warns of our DNS
     assert hosts_in_logs(run) == ["node-a", "node-b"]
     assert_same_run(run, config.parent / "run")
     stored = yaml.safe_load((run / "config.yaml").read_text())["tracking"]["wandb"]
