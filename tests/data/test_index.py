@@ -170,7 +170,7 @@ def test_indexing_shows_a_bar_in_a_terminal_and_lines_in_a_log(tmp_path, monkeyp
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
-    reporter = progress._Reporter(stderr=True)
+    reporter = progress._Reporter(progress.Terminal("stderr"))
     monkeypatch.setattr(build, "side_progress", reporter.progress)
 
     def redraw(row):  # or the work would end before the bar's next frame

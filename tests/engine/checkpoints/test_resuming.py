@@ -142,7 +142,7 @@ def test_changes_are_named_and_refused_and_change_nothing(interrupted, config, t
     files = {
         path: path.read_bytes()
         for path in interrupted.rglob("*")
-        if path.is_file() and path.suffix != ".lock"
+        if path.is_file() and path.suffix not in (".lock", ".log")
     }
     write_jsonl(tmp_path / "train.jsonl", points(31, 5))
     write_jsonl(tmp_path / "near.jsonl", ROWS["near"][1:])
