@@ -14,8 +14,8 @@ from torch.autograd.function import once_differentiable
 
 from monet_kernels.loss.matmul import matmul_into
 
-# Bytes of fp32 logits in a chunk. Each chunk reads the whole head, and all of its gradient if it trains.
-CHUNK_BYTES = {"cpu": 2**27, "gpu": 2**29, "gpu, trained head": 2**30}
+# Bytes of fp32 logits in a chunk. Each chunk reads the whole head, so a GPU wants large ones.
+CHUNK_BYTES = {"cpu": 2**27, "gpu": 2**30}
 
 # The logit gradient is scaled to this size before it is rounded to 16 bits. In fp16, a weight
 # times a probability would otherwise underflow.
@@ -47,7 +47,7 @@ class WeightedCrossEntropy(torch.autograd.Function):
         losses = torch.empty_like(weights)
 
         vocab, dtype = len(matrices[0]), matrices[0].dtype
-        chunk_rows = _chunk_rows(len(rows), vocab, rows.device, trains_head=needed[1])
+        chunk_rows = _chunk_rows(len(rows), vocab, rows.device)
         logits_buffer = weights.new_empty(min(chunk_rows, len(rows)), vocab)
         grad_buffer = None
         if any(needed):
@@ -101,7 +101,7 @@ def working_bytes(rows: int, head: Tensor, device: torch.device) -> int:
     """The most that a call would hold there."""
     vocab, width = head.shape
     logit_bytes = 4 + head.itemsize * (head.dtype != torch.float32)
-    chunk = _chunk_rows(rows, vocab, device, head.requires_grad) * vocab * logit_bytes
+    chunk = _chunk_rows(rows, vocab, device) * vocab * logit_bytes
     head_grad = head.numel() * head.requires_grad
     return 4 * (rows * width + head_grad) + max(chunk, head.itemsize * head_grad)
 
@@ -110,9 +110,8 @@ def _accumulator(rows: int, like: Tensor) -> Tensor:
     return like.new_empty(rows, like.shape[1], dtype=torch.float32)
 
 
-def _chunk_rows(count: int, vocab: int, device: torch.device, trains_head: bool) -> int:
+def _chunk_rows(count: int, vocab: int, device: torch.device) -> int:
     """The size of the fewest equal chunks that fit the budget."""
-    place = "cpu" if device.type == "cpu" else "gpu, trained head" if trains_head else "gpu"
-    most = max(1, CHUNK_BYTES[place] // (4 * vocab))
+    most = max(1, CHUNK_BYTES["cpu" if device.type == "cpu" else "gpu"] // (4 * vocab))
     chunks = max(1, -(-count // most))
     return max(1, -(-count // chunks))

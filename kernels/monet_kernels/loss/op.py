@@ -48,8 +48,6 @@ def masked_diffusion_loss(
     module = load_backend("loss", backend, hidden.device)
 
     targets, weights = targets.flatten().long(), token_weights.flatten().float()
-    # A GPU's checks are assertions, so they can be queued while it is busy with the products.
-    checks_last = rows is not None and hidden.is_cuda
     if rows is None:
         rows = find_rows(targets, weights, len(weight))
     else:
@@ -57,14 +55,10 @@ def masked_diffusion_loss(
         if rows.ndim != 1:
             raise ValueError(f"rows must have one dimension, got shape {list(rows.shape)}")
         rows = rows.to(hidden.device, torch.int64, non_blocking=not hidden.is_cpu).contiguous()
-        if not checks_last:
-            check_rows(rows, targets, weights, len(weight))
+        check_rows(rows, targets, weights, len(weight))
 
     with torch.autocast(hidden.device.type, enabled=False):
-        loss = WeightedCrossEntropy.apply(module, rows, targets[rows], weights[rows], *factors)
-    if checks_last:
-        check_rows(rows, targets, weights, len(weight))
-    return loss
+        return WeightedCrossEntropy.apply(module, rows, targets[rows], weights[rows], *factors)
 
 
 def _check_head(hidden: Tensor, weight: Tensor) -> None:
