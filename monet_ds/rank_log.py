@@ -7,33 +7,27 @@ from collections import deque
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from monet_ds.environment import is_first_rank
 from monet_ds.files import writing
-from monet_ds.terminal import surviving
+from monet_ds.terminal import Unfailing
 
 _STDOUT, _STDERR = 1, 2
 _MOST_EARLY_LINES = 1000
 
 
-class _Tee:
+class _Tee(Unfailing):
     def __init__(self, stream: IO[str], log: "_RankLog") -> None:
         # Under this name `Terminal` writes past the log, which keeps progress bars out of it.
         self.rich_proxied_file, self._log = stream, log
 
     def write(self, text: str) -> int:
         self._log.write(text)
-        with surviving(self.rich_proxied_file):
-            self.rich_proxied_file.write(text)
-        return len(text)
+        return super().write(text)
 
-    def flush(self) -> None:
-        with surviving(self.rich_proxied_file):
-            self.rich_proxied_file.flush()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.rich_proxied_file, name)
+    def _stream(self) -> IO[str]:
+        return self.rich_proxied_file
 
 
 class _RankLog:

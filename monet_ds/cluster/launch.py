@@ -82,8 +82,7 @@ class Launch:
         self.config, self.request, self.environment = config, request, dict(environment)
         self.allocation = None
         self.hosts: Hosts | None = read_hostfile(request.hostfile) if request.hostfile else None
-        if self.hosts:
-            forwarded(environment, request.env)
+        self._forwarded = forwarded(environment, request.env) if self.hosts else {}
         if request.smoke:
             check_smoke(config)
         if request.slurm:
@@ -100,7 +99,8 @@ class Launch:
         recipe = build_recipe(config)
         self.has_work = check_run(config, recipe, self.ranks, queued=request.slurm, smoke=request.smoke)
         if recipe.bases:  # a user's recipe may fetch more as it builds its model
-            self.environment.setdefault("HF_HUB_OFFLINE", "1")
+            for variables in (self.environment, self._forwarded):
+                variables.setdefault("HF_HUB_OFFLINE", "1")
         cached = [base.folder for base in recipe.bases.values() if self.environment["HF_HUB_OFFLINE"] == "1"]
         self._inputs = list(dict.fromkeys([request.config_path.absolute(), *_named_paths(config), *cached]))
 
@@ -140,9 +140,7 @@ class Launch:
     def _over_ssh(self, folder: Path) -> SshJob | None:
         if not self.hosts or (len(self.hosts) == 1 and is_this_node(*self.hosts)):
             return None
-        return SshJob(
-            self.hosts, folder, forwarded(self.environment, self.request.env) | {SIGNALS_FOLDER: str(folder)}
-        )
+        return SshJob(self.hosts, folder, self._forwarded | {SIGNALS_FOLDER: str(folder)})
 
     def _count_ranks(self) -> int:
         import torch

@@ -15,7 +15,7 @@ from monet_kernels.pool.bins import Bins
 
 INTERPRETED = triton.knobs.runtime.interpret
 
-# On an H200, the best of ten tiles for forward, and within a tenth of the best for backward.
+# On an H200, the best of ten tiles for forward, and 10% behind the best for backward.
 FORWARD_TILE = {"BLOCK_T": 16, "BLOCK_D": 512}
 BACKWARD_TILE = {"BLOCK_T": 8, "BLOCK_D": 512}
 NUM_WARPS = 4
