@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from peers import LOSS_PEERS, Loss, eager_loss
 from torch import Tensor
 
-from monet_kernels import adaptive_latent_pool, masked_diffusion_loss
+from monet_kernels import adaptive_latent_pool, latent_alignment_loss, masked_diffusion_loss
 
 Call = Callable[[], Sequence[Tensor]]
 OURS = "fused"
@@ -106,4 +106,45 @@ def pool_case(layers: int, tokens: int, width: int, backward: bool, like: Tensor
         partial(with_gradients, partial(eager, torch.float32)),
         {name: partial(with_gradients, forward) for name, forward in forwards.items()},
         ("a copy that moves as many bytes", partial(torch.empty_like(source).copy_, source)),
+    )
+
+
+def align_case(layers: int, tokens: int, width: int, like: Tensor) -> Case:
+    """Forward and backward at 32 positions. Each layer's gradient is used and dropped, as in a decoder."""
+    aligned = 32
+    index = torch.arange(aligned) + tokens // 2
+    start = like.new_empty(tokens, width).normal_().requires_grad_()
+    states = [start]
+    for _ in range(layers - 1):
+        states.append(states[-1] + like.new_empty(width).normal_())
+    targets = like.new_empty(layers, aligned, width).normal_()
+    weights, positions = like.new_full((aligned,), 1 / aligned, dtype=torch.float32), index.to(like.device)
+
+    def eager(gather: Callable[[], Tensor]) -> Tensor:
+        return (1 - F.cosine_similarity(gather().float(), targets.float(), dim=-1)).mean()
+
+    def with_gradients(forward: Callable[[], Tensor]) -> Sequence[Tensor]:
+        loss = forward()
+        return loss.detach(), *torch.autograd.grad(loss, start, retain_graph=True)
+
+    ours = partial(latent_alignment_loss, states, index, targets, weights)
+    forwards: dict[str, Callable[[], Tensor]] = {
+        "stack, gather, cosine": partial(eager, lambda: torch.stack(states)[:, positions]),
+        "gather, stack, cosine": partial(eager, lambda: torch.stack([each[positions] for each in states])),
+        f"{OURS}, PyTorch": partial(ours, backend="torch"),
+    }
+    if like.is_cuda:
+        forwards[f"{OURS}, Triton"] = partial(ours, backend="triton")
+
+    def add_up() -> None:
+        total = torch.zeros_like(start)
+        for _ in range(layers - 1):
+            total += torch.zeros_like(start)
+
+    return Case(
+        "alignment, with backward",
+        f"{layers} x {tokens} x {width}",
+        partial(with_gradients, forwards["gather, stack, cosine"]),
+        {name: partial(with_gradients, forward) for name, forward in forwards.items()},
+        ("adding up as many gradients", add_up),
     )

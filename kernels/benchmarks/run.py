@@ -1,4 +1,4 @@
-"""Times both ops beside their peers and their floors, with peak memory, on the GPU if there is one.
+"""Times the ops beside their peers and their floors, with peak memory, on the GPU if there is one.
 
 Triton's interpreter is never timed: on a CPU only the PyTorch backend runs.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cases import OURS, Call, Case, loss_case, pool_case
+from cases import OURS, Call, Case, align_case, loss_case, pool_case
 from measure import gpu_seconds, median_seconds, peak_bytes
 from torch import Tensor
 
@@ -33,6 +33,7 @@ def build_cases(size: str, like: Tensor, peers: bool, sweep: bool) -> Iterator[C
         yield loss_case(rows, width, vocab, 0.5, train_head, peers, like)
     for backward in (False, True):
         yield pool_case(*POOL_SHAPES[size], backward, like)
+    yield align_case(*POOL_SHAPES[size], like)
     if sweep:
         for count, rate in ((rows // 8, 0.5), (rows, 0.1), (rows, 1.0), (4 * rows, 0.5)):
             yield loss_case(count, width, vocab, rate, False, False, like)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from monet_ds.config.schema import Kernels
 from monet_ds.doctor.findings import Findings
-from monet_kernels import adaptive_latent_pool, masked_diffusion_loss
+from monet_kernels import adaptive_latent_pool, latent_alignment_loss, masked_diffusion_loss
 
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 _REMEDIES: dict[Kernels, str] = {
@@ -35,9 +35,17 @@ def _pool(inputs: Sequence[Tensor], backend: Kernels | None) -> Tensor:
     return F.adaptive_avg_pool1d(torch.stack(list(inputs))[:, 3:20].mT, 4).mT
 
 
+def _align(inputs: Sequence[Tensor], backend: Kernels | None) -> Tensor:
+    targets = torch.stack([layer.detach()[:5] for layer in inputs])
+    if backend:
+        return latent_alignment_loss(inputs, torch.arange(7, 12), targets, targets.new_ones(5), backend)
+    return (1 - F.cosine_similarity(torch.stack(list(inputs))[:, 7:12], targets, dim=-1)).mean(0).sum()
+
+
 _OPS: dict[str, tuple[Op, list[tuple[int, int]]]] = {
     "loss": (_loss, [(24, 64), (1000, 64)]),
     "pooling": (_pool, [(24, 64), (24, 64)]),
+    "alignment": (_align, [(24, 64), (24, 64)]),
 }
 
 

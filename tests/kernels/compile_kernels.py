@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from monet_kernels.align import triton_backend as align
 from monet_kernels.loss import triton_backend as loss
 from monet_kernels.pool import triton_backend as pool
 
@@ -28,6 +29,18 @@ def variants(dtype, flag):
         [data, index, index, index, "*fp32", data, index, "i32", "i32"],
         {"ALIGNED": flag, **pool.BACKWARD_TILE},
         pool.NUM_WARPS,
+    )
+    yield (
+        align.moments_kernel,
+        [data, index, index, data, "*fp32", "i32", "i32", "i32"],
+        {"ALIGNED": flag, **align.TILE},
+        align.NUM_WARPS,
+    )
+    yield (
+        align.blend_kernel,
+        [data, index, data, "*fp32", "*fp32", data, "i32", "i32"],
+        align.TILE,
+        align.NUM_WARPS,
     )
     yield (
         loss.cross_entropy_kernel,

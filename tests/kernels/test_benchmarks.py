@@ -7,7 +7,7 @@ from tests.support.launching import run
 
 
 @pytest.mark.slow
-def test_benchmark_covers_both_ops_and_sees_their_memory(tmp_path):
+def test_benchmark_covers_every_op_and_sees_their_memory(tmp_path):
     output = tmp_path / "results.json"
     command = [sys.executable, "kernels/benchmarks/run.py", "--small", "--repeats", 1, "--json", output]
     result = run(command, TRITON_INTERPRET=None)
@@ -20,6 +20,7 @@ def test_benchmark_covers_both_ops_and_sees_their_memory(tmp_path):
         "loss, trained head",
         "pooling, forward",
         "pooling, with backward",
+        "alignment, with backward",
     }
     logits_in_fp32 = 64 * 1000 * 4 / 2**20
     assert peaks["loss, frozen head", "eager, all rows"] > 2 * logits_in_fp32

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from monet_kernels import adaptive_latent_pool, masked_diffusion_loss
+from monet_kernels import adaptive_latent_pool, latent_alignment_loss, masked_diffusion_loss
 from tests.support.numerics import assert_near
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -38,14 +38,15 @@ def test_the_loss_at_an_8b_models_shape():
         assert (grad - wanted).norm() < 2**-8 * wanted.norm()
 
 
-def test_neither_op_waits_for_the_device_when_it_is_given_its_rows():
+def test_no_op_waits_for_the_device_when_it_is_given_its_rows():
     hidden, head, targets, weights = problem(64, 128, 1000)
     rows = weights.nonzero().flatten()
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = masked_diffusion_loss(hidden, head, targets, weights, rows=rows)
         pooled = adaptive_latent_pool([hidden, hidden], torch.arange(20), torch.tensor([0, 20]), 4)
-        (loss + pooled.sum()).backward()
+        aligned = latent_alignment_loss([hidden, hidden], torch.arange(4), pooled.detach(), weights[:4])
+        (loss + pooled.sum() + aligned).backward()
         with pytest.raises(RuntimeError, match="synchroniz"):
             masked_diffusion_loss(hidden, head, targets, weights)
     finally:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from monet_kernels._layers import check_within
+
 
 class SparseRows(NamedTuple):
     """A CSR matrix: row r holds the entries `starts[r]:starts[r + 1]`."""
@@ -42,11 +44,7 @@ class Bins:
                 f"offsets must increase, since a block needs a position: block {block} is "
                 f"{int(offsets[block])}:{int(offsets[block + 1])}"
             )
-        if len(outside := ((index < 0) | (index >= self.tokens)).nonzero()):
-            entry = int(outside[0])
-            raise ValueError(
-                f"index[{entry}] = {int(index[entry])} is outside the {self.tokens} tokens of hidden"
-            )
+        check_within(index, self.tokens)
 
     def __len__(self) -> int:
         return (len(self.offsets) - 1) * self.latent_size

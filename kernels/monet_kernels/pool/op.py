@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from monet_kernels._dispatch import FLOAT_DTYPES, INDEX_DTYPES, Backend, check_dtype, load_backend
+from monet_kernels._dispatch import Backend, load_backend
+from monet_kernels._layers import checked_sources, host_copy
 from monet_kernels.pool.bins import Bins
 
 
@@ -33,36 +34,13 @@ def adaptive_latent_pool(
     Returns:
         [layers, blocks * latent_size, D] in the dtype of `hidden`, accumulated in fp32.
     """
-    sources = (hidden,) if isinstance(hidden, Tensor) else tuple(hidden)
-    _check_hidden(sources, stacked=isinstance(hidden, Tensor))
-    for name, tensor in (("index", index), ("offsets", offsets)):
-        check_dtype(name, tensor, INDEX_DTYPES)
-        if tensor.ndim != 1:
-            raise ValueError(f"{name} must have one dimension, got shape {list(tensor.shape)}")
+    sources = checked_sources(hidden)
+    index, offsets = host_copy("index", index), host_copy("offsets", offsets)
     if isinstance(latent_size, bool) or not isinstance(latent_size, Integral) or latent_size < 1:
         raise ValueError(f"latent_size must be a positive integer, got {latent_size!r}")
 
-    # Copies, because backward reads them after the caller may have reused the tensors.
-    index, offsets = (part.to("cpu", torch.int64, copy=True) for part in (index, offsets))
     bins = Bins(index, offsets, int(latent_size), tokens=sources[0].shape[-2])
     return _Pool.apply(load_backend("pool", backend, sources[0].device), bins, *sources)
-
-
-def _check_hidden(sources: Sequence[Tensor], stacked: bool) -> None:
-    if not sources:
-        raise ValueError("hidden has no layers")
-    first = sources[0]
-    for number, source in enumerate(sources):
-        name = "hidden" if stacked else f"hidden[{number}]"
-        check_dtype(name, source, FLOAT_DTYPES)
-        if source.ndim != (3 if stacked else 2):
-            expected = "[layers, tokens, D]" if stacked else "[tokens, D]"
-            raise ValueError(f"{name} must have shape {expected}, got {list(source.shape)}")
-        if (source.shape, source.dtype, source.device) != (first.shape, first.dtype, first.device):
-            raise ValueError(
-                f"{name} has shape {list(source.shape)}, {source.dtype}, on {source.device}, but "
-                f"hidden[0] has shape {list(first.shape)}, {first.dtype}, on {first.device}"
-            )
 
 
 def _layers(sources: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,8 +1,4 @@
-"""Pooling in Triton.
-
-Layers are separate allocations, so a kernel reaches them through a table of their distances from
-the first one. That keeps one launch for all layers without stacking them.
-"""
+"""Pooling in Triton."""
 
 from collections.abc import Sequence
 
@@ -11,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from monet_kernels._layer_table import are_aligned, distances_of, evenly_strided, layer_start
 from monet_kernels.pool.bins import Bins
 
 INTERPRETED = triton.knobs.runtime.interpret
@@ -19,16 +16,6 @@ INTERPRETED = triton.knobs.runtime.interpret
 FORWARD_TILE = {"BLOCK_T": 16, "BLOCK_D": 512}
 BACKWARD_TILE = {"BLOCK_T": 8, "BLOCK_D": 512}
 NUM_WARPS = 4
-
-
-@triton.jit
-def _layer_start(
-    first_layer: tl.tensor, distances: tl.tensor, layer: tl.tensor, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    distance = tl.load(distances + layer)
-    if ALIGNED:
-        distance = tl.multiple_of(distance, 8)
-    return first_layer + distance
 
 
 @triton.jit(do_not_specialize=["bins"])
@@ -58,7 +45,7 @@ def pool_kernel(
     start = block_start + slot * length // latent_size
     end = block_start + ((slot + 1) * length + latent_size - 1) // latent_size
 
-    source = _layer_start(first_layer, distances, layer, ALIGNED)
+    source = layer_start(first_layer, distances, layer, ALIGNED)
     total = tl.zeros([BLOCK_T, BLOCK_D], tl.float32)
     for tile_start in range(start, end, BLOCK_T):
         entries = tile_start + tl.arange(0, BLOCK_T)
@@ -98,7 +85,7 @@ def spread_kernel(
 
     start = tl.load(starts + rows, mask=in_rows, other=0)
     count = tl.load(starts + rows + 1, mask=in_rows, other=0) - start
-    source = _layer_start(first_source, source_distances, layer, ALIGNED)
+    source = layer_start(first_source, source_distances, layer, ALIGNED)
     total = tl.zeros([BLOCK_T, BLOCK_D], tl.float32)
     for entry in range(0, tl.max(count, 0)):
         present = entry < count
@@ -110,7 +97,7 @@ def spread_kernel(
             other=0.0,
         ).to(tl.float32)
 
-    grad = _layer_start(first_grad, grad_distances, layer, ALIGNED)
+    grad = layer_start(first_grad, grad_distances, layer, ALIGNED)
     tl.store(
         grad + rows[:, None] * width + features[None, :],
         total.to(first_grad.dtype.element_ty),
@@ -119,14 +106,13 @@ def spread_kernel(
 
 
 def pool(layers: Sequence[Tensor], bins: Bins, out: Tensor) -> None:
-    if any(layer.stride() != (layers[0].stride(0), 1) for layer in layers):
-        layers = [layer.contiguous() for layer in layers]
+    layers = evenly_strided(layers)
     width = out.shape[2]
     grid = (len(bins), len(layers), triton.cdiv(width, FORWARD_TILE["BLOCK_D"]))
     with torch.cuda.device_of(out):
         pool_kernel[grid](
             layers[0],
-            _distances(layers),
+            distances_of(layers),
             bins.index.to(out.device, non_blocking=True),
             bins.offsets.to(out.device, non_blocking=True),
             out,
@@ -134,7 +120,7 @@ def pool(layers: Sequence[Tensor], bins: Bins, out: Tensor) -> None:
             bins.latent_size,
             width,
             layers[0].stride(0),
-            ALIGNED=_aligned(layers),
+            ALIGNED=are_aligned(layers),
             num_warps=NUM_WARPS,
             **FORWARD_TILE,
         )
@@ -151,23 +137,13 @@ def spread(grad_pooled: Sequence[Tensor], bins: Bins, grad_layers: Sequence[Tens
     with torch.cuda.device_of(sources[0]):
         spread_kernel[grid](
             sources[0],
-            _distances(sources),
+            distances_of(sources),
             *bins.by_token.to(sources[0].device),
             grad_layers[0],
-            _distances(grad_layers),
+            distances_of(grad_layers),
             tokens,
             width,
-            ALIGNED=_aligned([*sources, *grad_layers]),
+            ALIGNED=are_aligned([*sources, *grad_layers]),
             num_warps=NUM_WARPS,
             **BACKWARD_TILE,
         )
-
-
-def _distances(layers: Sequence[Tensor]) -> Tensor:
-    first = layers[0]
-    elements = [(layer.data_ptr() - first.data_ptr()) // first.itemsize for layer in layers]
-    return torch.tensor(elements, dtype=torch.int64, device="cpu").to(first.device, non_blocking=True)
-
-
-def _aligned(layers: Sequence[Tensor]) -> bool:
-    return all(layer.data_ptr() % (8 * layer.itemsize) == 0 for layer in layers)

@@ -1,0 +1,1 @@
+"""The cosine distance between chosen positions of every layer and their targets."""
