@@ -101,6 +101,17 @@ def from_every_rank(value: T) -> list[T]:
     return values
 
 
+def concatenated(rows: Tensor) -> Tensor:
+    """Every rank's rows, of which each may have another number."""
+    if world_size() == 1:
+        return rows
+    counts = list(map(int, sum_over_ranks(len(rows) * (torch.arange(world_size()) == rank()))))
+    padded = rows.new_zeros(world_size(), max(counts), *rows.shape[1:])
+    padded[rank(), : len(rows)] = rows
+    dist.all_gather(list(padded), padded[rank()].clone())
+    return torch.cat([own[:count] for own, count in zip(padded, counts, strict=True)])
+
+
 def from_first_rank(value: T) -> T:
     values = [value]
     if world_size() > 1:

@@ -36,6 +36,16 @@ def tiny_qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_qwen25(tmp_path_factory):
+    from tests.support.checkpoints import TEXTS
+    from tests.support.qwen2_5_vl import write_qwen2_5_vl
+
+    folder = tmp_path_factory.mktemp("qwen25")
+    write_qwen2_5_vl(folder, TEXTS, width=32)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_llada(tmp_path_factory):
     from monet_ds.presets.tiny_models import write_llada
     from tests.support.checkpoints import TEXTS

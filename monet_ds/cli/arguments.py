@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from monet_ds.config.loader import load_config
+from monet_ds.config.pipeline import load_run_config
 from monet_ds.config.schema import RunConfig
 from monet_ds.config.stored_runs import Wanted, load_run
 from monet_ds.recipes.registry import find_schema
@@ -23,8 +23,11 @@ Smoke = Annotated[
 Ema = Annotated[bool | None, typer.Option(help="Take the moving average. Default: as ema.evaluate says.")]
 
 
-def load(config: Path, overrides: list[str] | None) -> RunConfig:
-    return load_config(config, overrides or [], find_schema)
+def load(
+    config: Path, overrides: list[str] | None, stand_ins: bool = False, online: bool = False
+) -> RunConfig:
+    """The switches let a pipeline's stage do without the models before it, and without its cache."""
+    return load_run_config(config, overrides or [], find_schema, stand_ins=stand_ins, online=online)
 
 
 def load_stored(wanted: Wanted, overrides: list[str] | None) -> tuple[RunConfig, Wanted]:

@@ -1,8 +1,9 @@
-"""The commands that come before a large run: `launch`, `plan` and `doctor`."""
+"""The commands that start a large run or come before it: `launch`, `pipeline`, `plan` and `doctor`."""
 
 import json
 import os
 import shlex
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -11,59 +12,95 @@ import typer
 
 from monet_ds.cli.arguments import Config, Json, Overrides, Smoke, load, only_the_report
 from monet_ds.cli.plan_view import show_plan
-from monet_ds.cluster.launch import Launch, Request
+from monet_ds.cluster.launch import training_job
+from monet_ds.cluster.launcher import Launcher, Request
+from monet_ds.config.pipeline import load_pipeline
 from monet_ds.doctor.examination import examine
 from monet_ds.environment import is_first_rank, prepare_process
+from monet_ds.pipeline.running import PipelineRun
+from monet_ds.recipes.registry import find_schema
 from monet_ds.sizes import parse_memory
 
 app = typer.Typer()
+
+
+Hostfile = Annotated[Path | None, typer.Option(help="Run over ssh on the nodes that it lists.")]
+Slurm = Annotated[bool, typer.Option("--slurm", help="Submit to SLURM.")]
+Nodes = Annotated[int | None, typer.Option(min=1, help="With --slurm. Default: 1.")]
+Gpus = Annotated[int | None, typer.Option(min=0, help="On each node. Default: all here, 1 with --slurm.")]
+Time = Annotated[str | None, typer.Option(help="With --slurm: a job's time limit, such as 4:00:00.")]
+Sbatch = Annotated[list[str] | None, typer.Option(metavar="OPTION", help="For sbatch: --sbatch=--qos=high.")]
+Env = Annotated[list[str] | None, typer.Option(metavar="NAME", help="With --hostfile: forward this too.")]
+MasterAddr = Annotated[str | None, typer.Option(help="With --hostfile: the first node's address.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the commands, and stop.")]
 
 
 @app.command()
 def launch(
     config: Config,
     overrides: Overrides = None,
-    hostfile: Annotated[Path | None, typer.Option(help="Run over ssh on the nodes that it lists.")] = None,
-    slurm: Annotated[bool, typer.Option("--slurm", help="Submit a SLURM job.")] = False,
-    nodes: Annotated[int | None, typer.Option(min=1, help="With --slurm. Default: 1.")] = None,
-    gpus: Annotated[
-        int | None, typer.Option(min=0, help="On each node. Default: all here, 1 with --slurm.")
-    ] = None,
-    time: Annotated[str | None, typer.Option(help="With --slurm: the time limit, such as 4:00:00.")] = None,
-    sbatch: Annotated[
-        list[str] | None, typer.Option(metavar="OPTION", help="For sbatch: --sbatch=--qos=high.")
-    ] = None,
-    env: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="With --hostfile: forward this too.")
-    ] = None,
-    master_addr: Annotated[
-        str | None, typer.Option(help="With --hostfile: the first node's address.")
-    ] = None,
+    hostfile: Hostfile = None,
+    slurm: Slurm = False,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
+    time: Time = None,
+    sbatch: Sbatch = None,
+    env: Env = None,
+    master_addr: MasterAddr = None,
     smoke: Smoke = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, print the command, and stop.")] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Check and fetch all that a run needs, then start it here, over a hostfile or under SLURM."""
     environment = dict(os.environ)
-    request = Request(
-        config,
-        overrides or [],
-        hostfile,
-        slurm,
-        nodes,
-        gpus,
-        time,
-        sbatch or [],
-        env or [],
-        master_addr,
-        smoke,
-        dry_run,
-    )
+    request = Request(hostfile, slurm, nodes, gpus, time, sbatch or [], env or [], master_addr)
     with only_the_report() if dry_run else nullcontext():
-        checked = Launch(load(config, overrides), request, environment)
+        run = load(config, overrides, stand_ins=smoke, online=smoke)
+        launcher = Launcher(request, environment, dry_run)
+        job, has_work = training_job(config, overrides or [], run, launcher, smoke)
     if dry_run:
-        print(shlex.join(checked.preview().words))
-    elif checked.has_work:
-        raise typer.Exit(checked.start())
+        print(shlex.join(launcher.preview(job).words))
+    elif has_work and slurm:
+        launcher.submit(job)
+    elif has_work:
+        raise typer.Exit(launcher.run(job).code)
+
+
+@app.command()
+def pipeline(
+    config: Annotated[Path, typer.Argument(help="A YAML config with `stages`.")],
+    overrides: Overrides = None,
+    hostfile: Hostfile = None,
+    slurm: Slurm = False,
+    nodes: Nodes = None,
+    gpus: Gpus = None,
+    time: Time = None,
+    sbatch: Sbatch = None,
+    env: Env = None,
+    master_addr: MasterAddr = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Run a config's stages in order, here, over a hostfile or as SLURM jobs. It resumes."""
+    environment = dict(os.environ)
+    request = Request(hostfile, slurm, nodes, gpus, time, sbatch or [], env or [], master_addr)
+    with only_the_report() if dry_run else nullcontext():
+        run = PipelineRun(load_pipeline(config, overrides or [], find_schema), request, environment, dry_run)
+    if dry_run:
+        print(*run.preview(), sep="\n")
+    elif (code := run.start()) is not None:
+        raise typer.Exit(code)
+    else:
+        print("\nEvery stage has finished.")
+        _show_scores(run.scores())
+
+
+def _show_scores(scores: Mapping[str, Mapping[str, float | None]]) -> None:
+    columns = {"accuracy": "accuracy", "trigger_rate": "trigger rate"}
+    columns |= {"accuracy_zeroed": "latents zeroed", "accuracy_swapped": "latents swapped"}
+    lines = {"": list(columns.values())} if scores else {}
+    for stage, metrics in scores.items():
+        lines[stage] = ["-" if metrics[key] is None else f"{metrics[key]:.1%}" for key in columns]
+    for name, cells in lines.items():
+        print(name.ljust(max(map(len, lines))), *(cell.rjust(16) for cell in cells))
 
 
 @app.command()
@@ -78,7 +115,7 @@ def plan(
     """Estimate a run's memory, traffic and disk, and recommend settings. It needs no GPU and no weights."""
     gpu_bytes = parse_memory(gpu_memory)
     with only_the_report():
-        run = load(config, overrides)
+        run = load(config, overrides, stand_ins=True)
         prepare_process("auto")
         from monet_ds.planning.plan import plan_run
 

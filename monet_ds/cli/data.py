@@ -27,7 +27,7 @@ def check(
 ) -> None:
     """Read every row, and report what is kept, what is dropped and why, the lengths and the mix."""
     with only_the_report():
-        run = load(config, overrides)
+        run = load(config, overrides, stand_ins=True)
         reader = _reader(run)
         from monet_ds.inspection.check import check_data
 
@@ -51,7 +51,7 @@ def preview(
     ] = None,
 ) -> None:
     """Show a row as the model sees it, with supervised, masked and latent positions marked."""
-    run = load(config, overrides)
+    run = load(config, overrides, stand_ins=True)
     reader = _reader(run)
     from monet_ds.inspection.preview import preview_row
 
@@ -65,7 +65,7 @@ def tokenize(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: OUTPUT_DIR/tokenized.")] = None,
 ) -> None:
     """Pack plain text into rows of data.max_length tokens, for pre-training."""
-    run = load(config, overrides)
+    run = load(config, overrides, stand_ins=True)
     reader = _reader(run)
     from monet_ds.inspection.packing import pack_texts
 

@@ -1,6 +1,5 @@
 """The `monet-ds` command. Torch is imported late, so that help and config errors are immediate."""
 
-import json
 import os
 import signal
 import sys
@@ -11,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from monet_ds.cli import cluster, data
+from monet_ds.cli import cluster, data, latent
 from monet_ds.cli.arguments import Config, Ema, Overrides, Smoke, load, load_stored, only_the_report
 from monet_ds.cluster.variables import DIRECTORY
 from monet_ds.config.data import Split
@@ -21,6 +20,9 @@ from monet_ds.demo import run_demo
 from monet_ds.environment import is_first_rank
 from monet_ds.errors import UserError
 from monet_ds.presets.catalogue import PRESETS, write_preset
+from monet_ds.recipes.latent import commands
+from monet_ds.recipes.latent.decoding.model_config import load_for_decoding
+from monet_ds.recipes.registry import find_schema
 from monet_ds.smoke import run_smoke
 from monet_ds.training import run_export, run_scoring, run_training
 
@@ -28,6 +30,7 @@ _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")
+app.add_typer(latent.app)
 app.add_typer(cluster.app)
 
 
@@ -56,13 +59,18 @@ def init(
 ) -> None:
     """Write DIR/config.yaml, and the preset's model and rows if it has its own."""
     config = write_preset(preset, folder)
-    print(f"Wrote {config}. Train with:\n  deepspeed --num_gpus 2 --module monet_ds train {config}")
+    command = (
+        "monet-ds pipeline"
+        if "\nstages:" in config.read_text()
+        else "deepspeed --num_gpus 2 --module monet_ds train"
+    )
+    print(f"Wrote {config}. Train with:\n  {command} {config}")
 
 
 @app.command()
 def train(config: Config, overrides: Overrides = None, smoke: Smoke = False) -> None:
     """Train or resume in one process. For several ranks: deepspeed --module monet_ds train CONFIG."""
-    (run_smoke if smoke else run_training)(load(config, overrides))
+    (run_smoke if smoke else run_training)(load(config, overrides, stand_ins=smoke, online=smoke))
 
 
 @app.command("eval")
@@ -74,13 +82,25 @@ def evaluate(
     ] = None,
     ema: Ema = None,
     split: Annotated[Split | None, typer.Option(help="Default: test, if the config has data.test.")] = None,
+    answers: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Generate answers to these rows, and score those.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="With --answers: write the JSON report here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Score a run's weights on its held-out rows, in one process or under deepspeed."""
+    """Score a run's held-out loss, or a run's or model's answers, in one process or under deepspeed."""
+    if (answers and split) or (output and not answers):
+        raise UserError("--output needs --answers, and --split does not go with it.")
+    wanted = Wanted(run, checkpoint, ema)
     with only_the_report() if as_json else nullcontext():
-        report = run_scoring(*load_stored(Wanted(run, checkpoint, ema), overrides), split)
+        if answers:
+            report = commands.run_answer_scoring(
+                *load_for_decoding(wanted, overrides or [], find_schema), answers, output
+            )
+        else:
+            report = run_scoring(*load_stored(wanted, overrides), split)
     if as_json and is_first_rank():
-        print(json.dumps(report, indent=2), flush=True)
+        print(commands.as_json(report), flush=True)
 
 
 @app.command()

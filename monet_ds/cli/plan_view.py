@@ -36,6 +36,7 @@ def show_plan(report: Mapping[str, Any]) -> None:
         f"output_dir with {disk['checkpoints_at_once']} checkpoints": disk["output"],
         "free there": disk["free"],
         "more to resume on another layout": disk["converting"],
+        **({"teacher cache": disk["teacher_cache"]} if disk["teacher_cache"] else {}),
         "data index cache": disk["index_cache"],
         "model cache": disk["model_cache"],
     }

@@ -5,11 +5,10 @@ from monet_ds.engine.building import precision_on_gpus, settings_for
 from monet_ds.engine.checkpoints import store
 from monet_ds.engine.checkpoints.changes import check_resumable, identify
 from monet_ds.engine.checkpoints.manifest import Damaged, Saved
-from monet_ds.engine.feeds import open_sets
 from monet_ds.engine.loop import is_over
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
-from monet_ds.engine.scoring import choose_split
+from monet_ds.engine.scoring import choose_split, open_evaluator
 from monet_ds.engine.setup import check_batch, check_options, open_data
 from monet_ds.engine.sources import open_pretrained
 from monet_ds.engine.tracking import warn_without_login
@@ -20,7 +19,7 @@ def check_run(config: RunConfig, recipe: Recipe, ranks: int, *, queued: bool, sm
     """Whether there is anything left to do. A `queued` job may follow one that is still running."""
     settings_for(config, ranks, precision_on_gpus(config))
     if config.mode == "test":
-        open_sets(config, recipe.reader, choose_split(config, None))
+        open_evaluator(config, recipe, choose_split(config, None))
         return True
 
     folder = RunFolder(config.run_dir)

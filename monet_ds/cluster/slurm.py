@@ -1,5 +1,6 @@
 """Submitting the shipped sbatch script."""
 
+import getpass
 import re
 import shlex
 import shutil
@@ -62,7 +63,12 @@ class Allocation:
         return self.nodes * max(1, self.gpus)
 
     def command(
-        self, arguments: Sequence[str], environment: Mapping[str, str], logs: Path, smoke: bool
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        logs: Path,
+        smoke: bool,
+        after: str | None,
     ) -> Command:
         words = [
             "sbatch",
@@ -77,6 +83,10 @@ class Allocation:
                 words.append(f"--cpus-per-task={_CORES_A_GPU * self.gpus}")
         if self.time or smoke:
             words.append(f"--time={self.time or _SMOKE_MINUTES}")
+        # The user's own dependency is that of a chain's first job.
+        options = [word for word in self.options if not (after and word.startswith("--dependency="))]
+        if after:
+            words += [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"]
         script = shipped_folder("launch") / "job.sbatch"
         # Another job's variables, where this runs inside one, would describe the wrong allocation.
         own = {
@@ -85,7 +95,7 @@ class Allocation:
             if name.startswith(_OF_THE_CLIENT) or not name.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))
         }
         return Command(
-            [*words, *self.options, str(script), *arguments],
+            [*words, *options, str(script), *arguments],
             own | {PYTHON: sys.executable, EXPECTED_RANKS: str(self.ranks)},
         )
 
@@ -118,6 +128,15 @@ def submit(command: Command) -> str:
         )
     sys.stderr.write(result.stderr)
     return result.stdout.split()[-1].partition(";")[0]
+
+
+def unfinished(jobs: Sequence[str]) -> list[str]:
+    """Those of `jobs` that are queued or running."""
+    if not jobs or not shutil.which("squeue"):
+        return []
+    words = ["squeue", "--noheader", "--format=%A", f"--user={getpass.getuser()}"]
+    listed = subprocess.run(words, capture_output=True, text=True, check=False).stdout.split()
+    return [job for job in jobs if job in listed]
 
 
 def _has_gpus() -> bool:

@@ -41,9 +41,10 @@ def changed_settings(
         from_run = os.path.relpath(old, then["output_dir"]), os.path.relpath(new, now["output_dir"])
         return key.startswith("data.") or from_run[0] == from_run[1]
 
+    free = {*_FREE, *ignored, *getattr(config, "free_keys", ())}
     return {
         key: f"{key} was {_show(old)} and is now {_show(new)}"
-        for key, old, new, value in _differences(then, now, config, "", _FREE | set(ignored))
+        for key, old, new, value in _differences(then, now, config, "", free)
         if not has_moved(key, old, value)
     }
 

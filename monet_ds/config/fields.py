@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,9 +44,17 @@ def _absolute(value: Any, info: ValidationInfo) -> Path:
     return Path(os.path.normpath(base / os.path.expanduser(value)))  # noqa: PTH111 (raises on ~nobody)
 
 
+def is_hub_model(name: str, start: Path) -> bool:
+    """`owner/name`; or `owner/name/folder`, unless `owner` is a folder at `start`."""
+    owner, *rest = name.split("/")
+    is_inside = len(rest) == 2 and _HUB_NAME.fullmatch("/".join(rest)) and not (start / owner).exists()
+    return bool(_HUB_NAME.fullmatch("/".join([owner, *rest[:1]])) and (len(rest) == 1 or is_inside))
+
+
 def _folder_or_hub_name(value: Any, info: ValidationInfo) -> str:
     path = _absolute(value, info)
-    return str(value if not path.exists() and _HUB_NAME.fullmatch(str(value)) else path)
+    start = _absolute(type(value)("."), info)
+    return str(value if not path.exists() and is_hub_model(str(value), start) else path)
 
 
 def data_path(value: Any, info: ValidationInfo) -> str:
@@ -79,3 +88,12 @@ Names = Annotated[list[str], BeforeValidator(as_list)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(ge=1, le=10**6)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key; any other value replaces the old one."""
+    result = dict(base)
+    for key, value in changes.items():
+        are_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if are_sections else value
+    return result

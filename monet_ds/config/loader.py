@@ -22,7 +22,7 @@ Checked = TypeVar("Checked", bound=BaseModel)
 
 
 def load_config(path: Path, overrides: Sequence[str], find_schema: FindSchema) -> RunConfig:
-    settings, origins = _read_yaml(path)
+    settings, origins = read_yaml(path)
     return build_config(follow_run_folder(settings, path), origins, path, overrides, find_schema)
 
 
@@ -35,7 +35,7 @@ def build_config(
 ) -> RunConfig:
     """`settings` came from `path`, and `origins` says from which line, where that is known."""
     for override in overrides:
-        origins[_apply_override(settings, override)] = f"override '{override}'"
+        origins[apply_override(settings, override)] = f"override '{override}'"
 
     def origin(key: Key) -> str:
         prefixes = (key[:length] for length in range(len(key), 0, -1))
@@ -67,7 +67,7 @@ def dump_config(config: RunConfig) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def _read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
+def read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
     """The settings, and the file and line of each key."""
     text = read_text(path)
     try:
@@ -106,7 +106,7 @@ def _keys_with_lines(node: yaml.Node, parent: Key = ()) -> Iterator[tuple[Key, i
             yield from _keys_with_lines(value, key)
 
 
-def _apply_override(settings: dict[str, Any], override: str) -> Key:
+def apply_override(settings: dict[str, Any], override: str) -> Key:
     name, equals, text = override.partition("=")
     key = tuple(name.split("."))
     if not equals or not all(key):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from monet_ds.config.fields import checkpoint_choice
 from monet_ds.config.loader import FindSchema, build_config, load_config
 from monet_ds.config.moved import CONFIG_FILE, RUN_FILE
+from monet_ds.config.pipeline import load_run_config
 from monet_ds.config.schema import RunConfig
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
@@ -33,7 +34,7 @@ def load_run(wanted: Wanted, overrides: Sequence[str], find_schema: FindSchema) 
             raise UserError(f"--checkpoint: {error}, got {choice!r}.") from error
 
     if path.is_file():
-        config = load_config(path, overrides, find_schema)
+        config = load_run_config(path, overrides, find_schema)
         path = config.run_dir
     elif (path / RUN_FILE).is_file():
         config = load_config(path / CONFIG_FILE, overrides, find_schema)

@@ -8,7 +8,14 @@ from monet_ds.errors import UserError
 class FailureTally:
     """Each row counts once, however often it is drawn."""
 
-    def __init__(self, limit: int, total_rows: int, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        limit: int,
+        total_rows: int,
+        announce: Callable[[str], None],
+        fate: str = "keeps its slot, at weight zero",
+    ) -> None:
+        self._fate = fate
         self._limit, self._total_rows, self._announce = limit, total_rows, announce
         self.locations: set[str] = set()
 
@@ -27,4 +34,4 @@ class FailureTally:
                 )
             if len(self) == self._total_rows:
                 raise UserError(f"{location}: {message}.\nNone of the {len(self)} rows could be decoded.")
-            self._announce(f"{location}: {message}. The row keeps its slot, at weight zero.")
+            self._announce(f"{location}: {message}. The row {self._fate}.")

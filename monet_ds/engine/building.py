@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -74,13 +75,17 @@ def describe_layout(config: RunConfig, settings: Mapping[str, Any]) -> str:
     )
 
 
-def build_model(config: RunConfig, recipe: Recipe, settings: dict[str, Any]) -> nn.Module:
+def whole_placement(config: RunConfig) -> Placement:
     precision = choose_precision(config)
     if precision == "fp32":
         torch.backends.cudnn.allow_tf32 = False  # or the patch embedding would not be fp32
+    return Placement(DTYPES[precision], distributed.device())
+
+
+def build_model(config: RunConfig, recipe: Recipe, settings: dict[str, Any]) -> nn.Module:
     seed_all(config.seed)
     sharder = distributed.Sharder(settings) if shards_weights(settings) else None
-    model = recipe.build_model(Placement(DTYPES[precision], distributed.device(), sharder))
+    model = recipe.build_model(replace(whole_placement(config), sharder=sharder))
     freeze_target(model)
     if sharder is not None:
         settings["zero_optimization"].setdefault("stage3_max_reuse_distance", _reuse_distance(model))

@@ -8,6 +8,7 @@ import numpy as np
 
 from monet_ds import distributed
 from monet_ds.data import loading
+from monet_ds.data.corpus import Corpus
 from monet_ds.data.failures import FailureTally
 from monet_ds.data.loading import STAGES
 from monet_ds.data.order.state import changes_since
@@ -31,6 +32,10 @@ class Feed:
         self._measured: dict[str, float] = {}
 
     @property
+    def corpus(self) -> Corpus:
+        return self.stream.planner.corpus
+
+    @property
     def total_steps(self) -> int:
         total = self.stream.planner.total_steps(self.stream.position)
         assert total is not None
@@ -44,7 +49,7 @@ class Feed:
     @property
     def lengths(self) -> list[int]:
         """Of the last step's rows, on all ranks."""
-        return self.stream.planner.corpus.index.records["length"][self._rows].tolist()
+        return self.corpus.index.records["length"][self._rows].tolist()
 
     @property
     def failed_rows(self) -> set[str]:
@@ -53,8 +58,7 @@ class Feed:
     @property
     def content(self) -> str:
         """A hash of the rows, wherever their files lie."""
-        corpus = self.stream.planner.corpus
-        return digest(len(corpus), [(file.content, file.validity) for file in corpus.index.files])
+        return digest(len(self.corpus), [(file.content, file.validity) for file in self.corpus.index.files])
 
     def next(self) -> list[Batch]:
         """This rank's micro-batches of the next step. No rank gets any if none of its rows decodes."""
@@ -98,7 +102,7 @@ class Feed:
         }
 
     def locations(self, rows: np.ndarray) -> list[str]:
-        return self.stream.planner.corpus.index.locations(rows)
+        return self.corpus.index.locations(rows)
 
     def name_rows(self, suspects: Sequence[np.ndarray]) -> str:
         """Those that any rank suspects, or else all of the last step. Every rank must call this."""
@@ -119,7 +123,7 @@ class Feed:
         self.stream.load_state_dict(state["stream"], allow_changes=True, warn=notes.append)
         self._batches = None
         # A failed row counts on only while its file is where it was.
-        paths = tuple(file.path for file in self.stream.planner.corpus.index.files)
+        paths = tuple(file.path for file in self.corpus.index.files)
         self._failures.locations = {row for row in state["failed_rows"] if row.startswith(paths)}
         return notes
 

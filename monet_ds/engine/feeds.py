@@ -48,6 +48,18 @@ def open_sets(config: RunConfig, reader: RowReader, split: Split) -> Sets:
     return _open_sets(config, reader, split, *_open_training(config, reader) if is_held_out else (None, None))
 
 
+def open_corpora(config: RunConfig, reader: RowReader) -> list[Corpus]:
+    """All rows that training, or in test mode scoring, could read."""
+    if config.mode == "test":
+        return corpora_of(None, *(open_sets(config, reader, split) for split in get_args(Split)))
+    feed, held_out = open_feeds(config, reader)
+    return corpora_of(feed, *held_out.values())
+
+
+def corpora_of(training: Feed | None, *sets: Sets) -> list[Corpus]:
+    return [feed.corpus for feed in (training, *(feed for own in sets for feed in own.values())) if feed]
+
+
 def _open_training(config: RunConfig, reader: RowReader) -> tuple[Corpus, Corpus | None]:
     data = config.data_in_use
     name = f"data.{config.mode if data.train is not config.data.train else 'train'}"

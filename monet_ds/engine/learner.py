@@ -49,6 +49,7 @@ class Learner:
         self.engine.step()
 
         means = self._totals.means(self._totals.over_ranks(tallies))
+        means |= self.recipe.step_metrics(self.model)
         grad_norm = float(self.engine.get_global_grad_norm())
         if means["loss"] is not None and 0 <= grad_norm < math.inf:
             averaged = {"ema_momentum": self.ema.update(step, total_steps)} if self.ema else {}

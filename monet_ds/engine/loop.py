@@ -73,7 +73,7 @@ class Trainer:
             path = self.saver.save(self.state)
             say(f"The run is saved in {path}. The same command continues it.")
             self.stops.ask_to_be_requeued(reason, has_advanced=self.state.step > first_step)
-        distributed.on_first_rank(lambda: self.folder.stop_file.unlink(missing_ok=True))
+        self.stops.forget()
 
     def _train(self) -> None:
         state, total = self.state, self.feed.total_steps

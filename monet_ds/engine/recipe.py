@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from monet_ds import distributed
 from monet_ds.config.data import DataSection
 from monet_ds.config.schema import RunConfig
+from monet_ds.data.corpus import Corpus
 from monet_ds.data.reader import RowReader, Span, digest
 from monet_ds.data.rows import Fields, Measure
 from monet_ds.engine.weights import load_weights, match_weights
@@ -129,6 +130,17 @@ class Recipe(ABC):
     def build_reader(cls, config: Any) -> RowReader:
         """For the commands that look at rows only."""
         return cls(config).reader
+
+    def check_data(self, corpora: Sequence[Corpus]) -> None:  # noqa: B027 (optional)
+        """Of all rows that will be read, before weights load. Every rank must call this."""
+
+    def cache_bytes(self, corpus: Corpus, itemsize: int) -> int:
+        """For `monet-ds plan`: the disk that is taken by what the recipe stores for these rows."""
+        return 0
+
+    def step_metrics(self, model: Any) -> Mapping[str, float]:
+        """Figures that are no sums, after a training step. Every rank calls this; rank 0's are logged."""
+        return {}
 
     def footprint(self, model: Any, batch: Any) -> Footprint | None:
         """For `monet-ds plan`: the model is on the meta device, and the batch holds the longest row."""

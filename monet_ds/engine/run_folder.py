@@ -1,15 +1,13 @@
 """The files of a run. Only rank 0 writes them."""
 
-import fcntl
 import itertools
 import json
 import os
 import secrets
 import shutil
-import socket
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from monet_ds.config.loader import dump_config
 from monet_ds.config.moved import CONFIG_FILE, RUN_FILE
@@ -25,6 +23,7 @@ from monet_ds.files import (
     write_text,
     writing,
 )
+from monet_ds.locking import FolderLock
 from monet_ds.progress import say
 
 FORMAT_VERSION = 1
@@ -42,8 +41,9 @@ class RunFolder:
         self.stop_file = path / "STOP"
         self.lines = 0
         """In the log."""
-        self._manifest, self._lock_file = path / RUN_FILE, path / "run.lock"
-        self._lock: IO[str] | None = None
+        self._manifest = path / RUN_FILE
+        remedy = f"Stop it by creating {self.stop_file}, or choose another output_dir."
+        self._lock = FolderLock(path / "run.lock", "output_dir", remedy)
 
     @property
     def exists(self) -> bool:
@@ -74,41 +74,16 @@ class RunFolder:
         return f"This run has finished, at step {step}. Its weights are in {self.final}."
 
     def claim(self) -> None:
-        """The kernel holds the lock, so it ends with the process, however that ends."""
-        if self._lock:
-            return
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._lock_file.open("a+", encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.") from error
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forked workers do not inherit it
-        except (BlockingIOError, PermissionError):
-            with lock:
-                lock.seek(0)
-                owner = lock.read().strip() or "just starting"
-            raise UserError(
-                f"Another run is using {self.path} ({owner}). Stop it by creating {self.stop_file}, or "
-                "choose another output_dir."
-            ) from None
-        except OSError as error:
-            say(f"{self.path} cannot be locked ({error.strerror}). Take care that no second run uses it.")
-        self._lock = lock
-        with writing(self._lock_file):
-            lock.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
+        self._lock.claim()
 
     def release(self) -> None:
-        if self._lock:
-            self._lock.close()
-        self._lock = None
+        self._lock.close()
 
     def clear(self) -> None:
         """Remove an earlier debug run."""
         if self.exists and self._described().get("is_debug"):
             with writing(self.path):
-                for entry in set(self.path.iterdir()) - {self._lock_file, self._manifest}:
+                for entry in set(self.path.iterdir()) - {self._lock.file, self._manifest}:
                     shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
         elif self.exists:
             raise UserError(f"A debug run would replace the run in {self.path}. Choose another output_dir.")

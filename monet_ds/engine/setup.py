@@ -16,7 +16,7 @@ from monet_ds.engine.checkpoints.saving import CheckpointSaver
 from monet_ds.engine.deepspeed_config import accumulation_steps, offloads_optimizer
 from monet_ds.engine.evaluation import Evaluator
 from monet_ds.engine.feed import Feed
-from monet_ds.engine.feeds import open_feeds
+from monet_ds.engine.feeds import corpora_of, open_feeds
 from monet_ds.engine.learner import Learner
 from monet_ds.engine.loop import Trainer, is_over
 from monet_ds.engine.optimizer import check_group_names, compile_cpu_optimizer
@@ -52,6 +52,7 @@ def open_data(
     evaluators = {split: Evaluator(config, recipe, sets) for split, sets in held_out.items() if sets}
     if "eval" in evaluators:
         check_metric(config.eval, recipe, evaluators["eval"].keys)
+    recipe.check_data(corpora_of(feed, *held_out.values()))
     return feed, evaluators
 
 

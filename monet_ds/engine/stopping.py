@@ -54,6 +54,10 @@ class StopRequests:
         if reason := _REASONS[distributed.max_over_ranks(max(map(_REASONS.index, reasons)))]:
             raise Stopped(reason)
 
+    def forget(self) -> None:
+        """Once STOP has been obeyed. Every rank must call this."""
+        distributed.on_first_rank(lambda: self._files[_STOP_FILE].unlink(missing_ok=True))
+
     def ask_to_be_requeued(self, reason: Stopped, has_advanced: bool) -> None:
         """Once the run is saved, if it was SLURM that stopped it."""
         if REQUEUE_FILE not in os.environ:

@@ -47,6 +47,8 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             is_adapter = (self.folder / "adapter_config.json").is_file()
             remedy = "It is a LoRA adapter: merge it first." if is_adapter else "Name a model's folder."
+            if inside := sorted(self.folder.glob("*/config.json")):
+                remedy = f"Name one of the models in it, such as {source}/{inside[-1].parent.name}."
             raise UserError(f"{self.folder} has no config.json. {remedy}")
         self.settings: dict[str, Any] = read_json_object(self.folder / "config.json")
         if self.settings.get("quantization_config"):
@@ -99,8 +101,10 @@ def _find_folder(source: str | Path, hub_files: list[str]) -> Path:
         return Path(source)
     if isinstance(source, Path) or Path(source).is_absolute():
         raise UserError(f"There is no model folder at {source}.")
+    name, inside = "/".join(source.split("/")[:2]), source.split("/")[2:]
+    patterns = ["/".join([*inside, pattern]) for pattern in hub_files]
     try:
-        return Path(snapshot_download(source, allow_patterns=hub_files))
+        return Path(snapshot_download(name, allow_patterns=patterns), *inside)
     except Exception as error:  # the Hub client's errors share no base class
         cause = next(iter(str(error).splitlines()), type(error).__name__)
         raise UserError(f"'{source}' is no folder here, and the Hugging Face Hub gave: {cause}") from error

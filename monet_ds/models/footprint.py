@@ -61,7 +61,7 @@ def trace_decoder(decoder: Any, length: int) -> Stack:
 
 
 def trace_tower(tower: Any, patches: int) -> Stack:
-    config, like = tower.config, tower.pos_embed.weight.detach()
+    config, like = tower.config, tower.patch_embed.proj.weight.detach()
     angles = like.new_empty(patches, config.hidden_size // config.num_heads, dtype=torch.float32)
     hidden, bounds = like.new_empty(patches, config.hidden_size), torch.tensor([0, patches], device="cpu")
     return _trace(tower.blocks, hidden, position_embeddings=(angles, angles), cu_seqlens=bounds)

@@ -1,16 +1,19 @@
-"""Qwen3-VL, driven in parts: the vision tower once, then the decoder as often as a recipe needs."""
+"""Qwen3-VL and Qwen2.5-VL, driven in parts: the tower once, then the decoder as often as a recipe needs."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoProcessor, Qwen3VLConfig, Qwen3VLForConditionalGeneration
+from transformers import AutoProcessor, Qwen2_5_VLForConditionalGeneration, Qwen3VLForConditionalGeneration
 
 from monet_ds.errors import UserError
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.loading import Skeleton, reading
 from monet_ds.models.new_tokens import NewTokens
+
+_CLASSES = {"qwen3_vl": Qwen3VLForConditionalGeneration, "qwen2_5_vl": Qwen2_5_VLForConditionalGeneration}
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class ImageFeatures:
 
     embeddings: Tensor
     deepstack: list[Tensor]
-    """Added to the image positions after each of the first decoder layers."""
+    """Added to the image positions after each of Qwen3-VL's first decoder layers."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,24 @@ class DecoderInput:
 
 
 def qwen_vl_skeleton(checkpoint: Checkpoint, new_tokens: NewTokens) -> Skeleton:
-    checkpoint.require_type("qwen3_vl")
+    model_class = _CLASSES[checkpoint.require_type(*_CLASSES)]
     with reading("config", checkpoint):
-        config = Qwen3VLConfig.from_pretrained(checkpoint.folder)
-    return Skeleton(Qwen3VLForConditionalGeneration, config, checkpoint, new_tokens)
+        config = model_class.config_class.from_pretrained(checkpoint.folder)
+    if getattr(config.get_text_config(), "use_sliding_window", False):
+        raise UserError(
+            f"{checkpoint.folder / 'config.json'} sets use_sliding_window, which is not supported."
+        )
+    return Skeleton(model_class, config, checkpoint, new_tokens, rename=_present_name)
+
+
+def _present_name(stored: str) -> str:
+    """Qwen2.5-VL's files, Monet's among them, have the names of Transformers 4."""
+    stored = re.sub(r"^model\.(?=layers\.|embed_tokens\.|norm\.)", "model.language_model.", stored)
+    return re.sub(r"^visual\.", "model.visual.", stored)
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
-    checkpoint.require_type("qwen3_vl")
+    checkpoint.require_type(*_CLASSES)
     with reading("tokenizer and image processor", checkpoint):
         processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
     processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
@@ -71,7 +84,7 @@ def load_processor(checkpoint: Checkpoint) -> Any:
 
 def encode_images(pretrained: Any, images: Images) -> ImageFeatures:
     output = pretrained.model.visual(images.patches, grid_thw=images.grids)
-    return ImageFeatures(output.pooler_output, list(output.deepstack_features))
+    return ImageFeatures(output.pooler_output, list(getattr(output, "deepstack_features", ())))
 
 
 def merge_images(
@@ -91,15 +104,18 @@ def decode(
     With `all_layers`, `hidden_states` holds the input, each layer's output before DeepStack adds to
     it, and for the last layer its output after the final norm.
     """
-    is_image = inputs.feature_rows >= 0
-    feature_rows = inputs.feature_rows[is_image]
+    deepstack: dict[str, Any] = {}
+    if inputs.deepstack:
+        is_image = inputs.feature_rows >= 0
+        feature_rows = inputs.feature_rows[is_image]
+        levels = [level[feature_rows] for level in inputs.deepstack]
+        deepstack = {"visual_pos_masks": is_image, "deepstack_visual_embeds": levels}
     return pretrained.model.language_model(
         inputs_embeds=inputs.embeddings,
         position_ids=inputs.positions.permute(2, 0, 1),
         attention_mask=None if mask is None else mask[:, None],
-        visual_pos_masks=is_image,
-        deepstack_visual_embeds=[level[feature_rows] for level in inputs.deepstack],
         cache=cache,
         use_cache=cache is not None,
         output_hidden_states=all_layers,
+        **deepstack,
     )

@@ -77,6 +77,15 @@ class TrainableModel(nn.Module):
         embeddings = self.pretrained.get_input_embeddings()(input_ids)
         return embeddings if self.input_rows is None else self.input_rows(input_ids, embeddings)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In fp32, for decoding with whole weights."""
+        head = self.pretrained.get_output_embeddings()
+        logits = head(hidden).float()
+        if self.output_rows is not None:
+            ids = self.output_rows.ids
+            logits[..., ids] += hidden.float() @ (self.output_rows.rows.float() - head.weight[ids].float()).T
+        return logits
+
     def token_tables(self) -> dict[str, tuple[Any, TokenRows]]:
         """By name, the embedding with its trained rows, and the head unless it is tied to the embedding."""
         rows = {}

@@ -90,10 +90,10 @@ def write_weights(
     distributed.on_first_rank(lambda: _name_files(folder, files, single_file or WEIGHTS_FILE, total))
 
 
-def write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
+def write_file(tensors: Mapping[str, Tensor], path: Path, notes: Mapping[str, str] | None = None) -> None:
     with writing(f"to {path.parent}"):
         on_cpu = {name: tensor.to("cpu").contiguous() for name, tensor in tensors.items()}
-        save_file(on_cpu, path, metadata={"format": "pt", "monet_ds_version": str(FORMAT_VERSION)})
+        save_file(on_cpu, path, {"format": "pt", "monet_ds_version": str(FORMAT_VERSION), **(notes or {})})
         with suppress(OSError):  # safetensors would let only the owner read it, whatever the umask
             path.chmod(path.parent.stat().st_mode & 0o666)
     written = {name: weight.shape for name, weight in open_weights([path], "Check the disk.").items()}

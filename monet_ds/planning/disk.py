@@ -18,6 +18,8 @@ class Disk(NamedTuple):
     free: int
     converting: int
     """More, for a moment, when the run resumes on another layout."""
+    teacher_cache: int
+    """Of the training rows."""
     index_cache: int
     model_cache: int
     """Of models from the Hub."""
@@ -40,6 +42,7 @@ def estimate_disk(config: RunConfig, census: Census, layout: Layout, steps: int)
         output=checkpoint * at_once + final,
         free=shutil.disk_usage(nearest_folder(config.run_dir)).free,
         converting=2 * ADAM_BYTES * trained,
+        teacher_cache=census.recipe.cache_bytes(census.corpus, census.itemsize),
         index_cache=index.stored_bytes() + census.corpus.selection.values.nbytes,
         model_cache=stored if any(base.source != str(base.folder) for base in bases) else 0,
     )

@@ -7,12 +7,21 @@ from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError, suggestion
 from monet_ds.files import write_text
 
+# These share monet.yaml.
+_PAPER_MODELS = {
+    "monet-qwen3-vl-2b": "Qwen/Qwen3-VL-2B-Instruct",
+    "monet-qwen3-vl-4b": "Qwen/Qwen3-VL-4B-Instruct",
+    "monet-qwen3-vl-8b": "Qwen/Qwen3-VL-8B-Instruct",
+    "monet-qwen2.5-vl-7b": "Qwen/Qwen2.5-VL-7B-Instruct",
+}
 # The function that writes a preset's own model and rows. They need torch, so they import on demand.
 PRESETS: dict[str, str | None] = {
     "tiny-latent": "monet_ds.presets.colours:write",
     "tiny-llada": "monet_ds.presets.sums:write",
     "digits-latent": "monet_ds.presets.digits:write",
+    "digits-pipeline": "monet_ds.presets.digits:write_for_pipeline",
     "smollm2-gsm8k": None,
+    **dict.fromkeys(_PAPER_MODELS),
 }
 
 
@@ -29,7 +38,13 @@ def write_preset(name: str, folder: Path) -> Path:
         if writer:
             prepare_process(kernels="auto")
             pkgutil.resolve_name(writer)(folder)
-        write_text(config, Path(__file__).with_name(f"{name}.yaml").read_text(encoding="utf-8"))
+        write_text(config, _settings(name))
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from error
     return config
+
+
+def _settings(name: str) -> str:
+    model = _PAPER_MODELS.get(name)
+    text = Path(__file__).with_name("monet.yaml" if model else f"{name}.yaml").read_text(encoding="utf-8")
+    return text.replace("path: MODEL", f"path: {model}")

@@ -46,7 +46,13 @@ _SPARE_ROWS = 16
 
 
 def write_qwen3_vl(
-    folder: Path, texts: Iterable[str], *, width: int = 64, tied: bool = False, seed: int = 0
+    folder: Path,
+    texts: Iterable[str],
+    *,
+    width: int = 64,
+    tower_width: int = 32,
+    tied: bool = False,
+    seed: int = 0,
 ) -> None:
     """A Qwen3-VL with DeepStack and, like the real ones, identical spare rows in both token tables."""
     trained = json.loads(_train_bpe(texts).to_str())["model"]
@@ -80,8 +86,8 @@ def write_qwen3_vl(
         vision_config={
             **patches,
             "depth": 2,
-            "hidden_size": 32,
-            "intermediate_size": 64,
+            "hidden_size": tower_width,
+            "intermediate_size": 2 * tower_width,
             "num_heads": 2,
             "out_hidden_size": width,
             "num_position_embeddings": 64,

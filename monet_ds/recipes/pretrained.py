@@ -26,6 +26,9 @@ class PretrainedRecipe(Recipe):
     def trainable(self, model: Any) -> TrainableModel:
         """The part of the model that learns and is saved."""
 
+    def describe(self, folder: Path) -> None:
+        """Write what else belongs with saved weights. One rank calls this."""
+
     def parameter_groups(self, model: Any) -> Mapping[str, Sequence[nn.Parameter]]:
         return self.trainable(model).parameter_groups()
 
@@ -35,6 +38,7 @@ class PretrainedRecipe(Recipe):
     def save(self, model: Any, folder: Path) -> None:
         trainable = self.trainable(model)
         Saver(trainable, distributed.whole, trainable.head.weight.dtype).save(self.preprocessor, folder)
+        distributed.on_first_rank(lambda: self.describe(folder))
 
     def adopt_weights(self, model: Any, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
         trainable = self.trainable(model)
@@ -57,3 +61,4 @@ class PretrainedRecipe(Recipe):
             return weight.read() if weight else trainable.plan.skeleton.read(parameter)
 
         Saver(trainable, read, dtype).save(self.preprocessor, folder, merge)
+        self.describe(folder)

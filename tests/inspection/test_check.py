@@ -5,7 +5,7 @@ from pathlib import Path
 from PIL import Image
 
 from monet_ds.data import DataStream
-from tests.recipes.latent.test_training import make_row
+from tests.recipes.latent.scenarios import make_row
 from tests.support.streams import write_jsonl
 
 PLAIN = ["llada.chat_template=false", "llada.pad_to_multiple=1"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from monet_ds.recipes.registry import build_reader
-from tests.recipes.latent.test_training import make_row
+from tests.recipes.latent.scenarios import make_row
 from tests.support.checkpoints import make_config
 from tests.support.streams import write_jsonl
 

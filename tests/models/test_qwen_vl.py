@@ -1,12 +1,14 @@
+import pytest
 import torch
 
 from monet_ds.models.qwen_vl import decode, encode_images, merge_images
 from tests.models.test_trainable import build
-from tests.recipes.latent.test_training import make_row
+from tests.recipes.latent.scenarios import make_row
 
 
-def test_states_are_taken_before_deepstack_and_the_last_after_the_norm(tmp_path, tiny_qwen):
-    recipe, model = build(tmp_path, "latent", tiny_qwen)
+@pytest.mark.parametrize("family", ["tiny_qwen", "tiny_qwen25"])
+def test_states_are_taken_before_deepstack_and_the_last_after_the_norm(tmp_path, family, request):
+    recipe, model = build(tmp_path, "latent", request.getfixturevalue(family))
     pretrained, batch = (
         model.student.pretrained,
         recipe.reader.collate([recipe.reader.decode(make_row(tmp_path, 0, 1, 1), None)]),
@@ -24,4 +26,5 @@ def test_states_are_taken_before_deepstack_and_the_last_after_the_norm(tmp_path,
 
     expected = [inputs.embeddings, *leaving[:-1], decoder.norm(leaving[-1])]
     assert all(torch.equal(state, wanted) for state, wanted in zip(states, expected, strict=True))
-    torch.testing.assert_close((entering[1] - states[1])[sequences.feature_rows >= 0], features.deepstack[0])
+    added = (entering[1] - states[1])[sequences.feature_rows >= 0]
+    torch.testing.assert_close(added, features.deepstack[0] if family == "tiny_qwen" else 0 * added)

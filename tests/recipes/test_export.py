@@ -14,7 +14,7 @@ from monet_ds.models.llada import load_llada
 from monet_ds.models.loading import Placement
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
 from monet_ds.recipes.registry import build_recipe
-from tests.recipes.latent.test_training import make_row
+from tests.recipes.latent.scenarios import make_row
 from tests.recipes.llada.test_training import ROWS
 from tests.support import faults
 from tests.support.checkpoints import make_config, write_causal_lm, write_config

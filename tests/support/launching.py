@@ -67,8 +67,8 @@ def train_scenarios(config, models, layouts, pairs):
     folder, plans = config.parent, defaultdict(list)
     for model, layout in pairs:
         ranks, overrides = layouts[layout]
-        own = [override.format(folder=folder) for override in models[model]]
-        plans[ranks].append([*own, *overrides, f"output_dir={folder}/{model}-{layout}"])
+        own = [override.format(folder=folder) for override in (*models[model], *overrides)]
+        plans[ranks].append([*own, f"output_dir={folder}/{model}-{layout}"])
     for ranks, plan in plans.items():
         if ranks == 1 or 0 < GPUS < ranks:
             codes, output = Job(ranks, config, json.dumps(plan), module=_WORKER).wait(600)

@@ -13,7 +13,8 @@ for name in (
     "deepspeed.launcher.runner",
     "monet_ds.engine.setup",
     "monet_ds.job.session",
-    "monet_ds.recipes.latent.recipe",
+    "monet_ds.pipeline.steps",
+    "monet_ds.recipes.latent.decoding.reports",
     "monet_ds.recipes.llada.recipe",
     "tests.support.faults",
 ):

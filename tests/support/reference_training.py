@@ -122,7 +122,7 @@ def weights_of(model):
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
 
-def train_reference(model, config, batch_loss, group_of):
+def train_reference(model, config, batch_loss, group_of, after_step=lambda: None):
     """`batch_loss(draws)` returns the values to log, and the scalar to backpropagate."""
     settings = config.optimizer
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -139,7 +139,8 @@ def train_reference(model, config, batch_loss, group_of):
             metrics.setdefault(f"{split}/{name}", []).append(value.item())
 
     def evaluate():
-        log("eval", batch_loss(held_out_draws(config))[0])
+        values = batch_loss(held_out_draws(config))[0]
+        log("eval", {name: value for name, value in values.items() if not name.startswith("latent_")})
 
     evaluate()
     for draws, factor in zip(planned_batches(config), RATE_FACTORS, strict=True):
@@ -150,6 +151,7 @@ def train_reference(model, config, batch_loss, group_of):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * factor
         optimizer.step()
+        after_step()
     evaluate()
     return Outcome(metrics, initial, weights_of(model))
 

@@ -17,6 +17,8 @@ import torch  # noqa: E402
 
 from monet_ds import distributed  # noqa: E402
 from monet_ds.engine.setup import build_trainer  # noqa: E402
+from monet_ds.recipes.latent.cache.precompute import precompute  # noqa: E402
+from monet_kernels.align import triton_backend as triton_align  # noqa: E402
 from monet_kernels.loss import triton_backend as triton_loss  # noqa: E402
 from monet_kernels.pool import triton_backend as triton_pool  # noqa: E402
 
@@ -42,6 +44,8 @@ def note_whole_elements(key, modules):
 
 def train(config):
     notes.clear()
+    if config.recipe == "latent" and config.latent.is_cached:
+        precompute(build_recipe(config), 400, None, None)
     recipe = build_recipe(config)
     loading[:] = [recipe.plan.skeleton.model]
     trainer = build_trainer(config, recipe)
@@ -68,6 +72,7 @@ def train(config):
 loading = []
 observe(distributed.Sharder, "shard", lambda: note_whole_elements("whole_in_loading", loading))
 observe(triton_loss, "cross_entropy", lambda: notes.update(triton_loss=1))
+observe(triton_align, "blend", lambda: notes.update(triton_align=1))
 observe(triton_pool, "pool", lambda: notes.update(triton_pool=1))
 
 distributed.start()

@@ -1,5 +1,7 @@
 """Which rows of a global batch each rank takes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 
@@ -14,3 +16,22 @@ def deal(lengths: np.ndarray, micro_batch_size: int, rank: int, world_size: int)
     turns = laps * world_size + np.where(laps % 2, world_size - 1 - rank, rank)
     own = longest_first[turns[turns < len(lengths)]]
     return [np.sort(own[start : start + micro_batch_size]) for start in range(0, len(laps), micro_batch_size)]
+
+
+def deal_batches(
+    lengths: Sequence[int], kinds: Sequence[int], room: int, rank: int, world_size: int
+) -> list[list[int]]:
+    """For a pass over rows in any order: one rank's batches of up to `room` tokens, padding included.
+
+    A batch holds rows of one kind and of similar lengths. The largest come first, so that too little
+    memory shows at once. All ranks get equally many batches; the last may be empty.
+    """
+    room = min(room, -(-sum(lengths) // world_size))
+    batches: list[list[int]] = []
+    for row in sorted(range(len(lengths)), key=lambda row: (-kinds[row], -lengths[row])):
+        first = batches[-1][0] if batches else None
+        if first is None or kinds[first] != kinds[row] or (len(batches[-1]) + 1) * lengths[first] > room:
+            batches.append([])
+        batches[-1].append(row)
+    costs = np.array([len(batch) * lengths[batch[0]] for batch in batches])
+    return [batches[own[0]] if len(own) else [] for own in deal(costs, 1, rank, world_size)]

@@ -35,7 +35,20 @@ def pixels_per_token(image_processor: Any) -> int:
     return image_processor.patch_size * image_processor.merge_size
 
 
-def final_sizes(sizes: Sequence[Size], budget: ImageBudgetSection, image_processor: Any) -> list[Size]:
+def apply_rule(
+    sizes: Sequence[Size], question_images: int, factor: int, budget: ImageBudgetSection
+) -> list[Size]:
+    if budget.rule == "global":
+        return fit_budget(sizes, factor, budget.row_tokens, budget.image_tokens)
+    return [
+        *fit_budget(sizes[:question_images], factor, budget.question_tokens, budget.question_tokens),
+        *fit_budget(sizes[question_images:], factor, budget.auxiliary_tokens, budget.auxiliary_tokens),
+    ]
+
+
+def final_sizes(
+    sizes: Sequence[Size], question_images: int, budget: ImageBudgetSection, image_processor: Any
+) -> list[Size]:
     """The budget and then the processor's own limits, so that one resize serves both."""
     factor, limits = pixels_per_token(image_processor), image_processor.size
 
@@ -43,10 +56,10 @@ def final_sizes(sizes: Sequence[Size], budget: ImageBudgetSection, image_process
         return max(factor, round(side / factor) * factor)
 
     rounded = [(round_side(width), round_side(height)) for width, height in sizes]
-    final = []
-    for width, height in fit_budget(rounded, factor, budget.row_tokens, budget.image_tokens):
+    least, final = max(limits.shortest_edge, (budget.min_tokens or 0) * factor**2), []
+    for width, height in apply_rule(rounded, question_images, factor, budget):
         try:
-            height, width = smart_resize(height, width, factor, limits.shortest_edge, limits.longest_edge)
+            height, width = smart_resize(height, width, factor, least, limits.longest_edge)
         except ValueError as error:
             raise DroppedRow("an image too narrow for the model's processor") from error
         final.append((width, height))

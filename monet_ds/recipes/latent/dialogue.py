@@ -24,6 +24,8 @@ class Dialogue:
     """Each image stands as one pad token, and each latent block is still empty."""
     images: list[str]
     """The question's images, then the auxiliary ones."""
+    question_images: int
+    has_observation: bool = False
 
 
 class _Item(NamedTuple):
@@ -31,19 +33,50 @@ class _Item(NamedTuple):
     value: str
 
 
-def parse_dialogue(row: Fields, literal: Callable[[str], str]) -> Dialogue:
-    """`literal` keeps special tokens in the user's text from being read as such."""
-    turns = field(row, "data", list)
-    roles = [field(turn, "role", str, f"turn {number}") for number, turn in enumerate(turns, 1)]
+def parse_dialogue(row: Fields, literal: Callable[[str], str], plain: bool = False) -> Dialogue:
+    """`literal` keeps special tokens in the user's text from being read as such.
+
+    A `plain` answer has its words alone: no auxiliary image, latent block or tag.
+    """
+    roles = turn_roles(row)
     if roles not in (["system", "user", "assistant"], ["user", "assistant"]):
         raise BrokenRow(f"its turns must be system (optional), user and assistant, got {roles}")
-    question, answer = (_items(turn) for turn in turns[-2:])
+    question, answer = parse_question(row["data"][-2], literal), _items(row["data"][-1])
+    pieces = _answer_pieces(answer)
+
+    def keep_tags(piece: str) -> str:
+        parts = _OBSERVATION_TAG.split(piece)
+        return "".join(part if number % 2 else literal(part) for number, part in enumerate(parts))
+
+    if plain:
+        text = literal(_OBSERVATION_TAG.sub("", "".join(pieces)))
+    else:
+        text = (_IMAGE + PLACEHOLDER).join(map(keep_tags, pieces))
+    return Dialogue(
+        [*question.messages, {"role": "assistant", "content": text}],
+        question.images + ([] if plain else _images(answer)),
+        question.question_images,
+        has_observation=any(tokens.OBSERVATION_START in piece for piece in pieces),
+    )
+
+
+def turn_roles(row: Fields) -> list[str]:
+    turns = enumerate(field(row, "data", list), 1)
+    return [field(turn, "role", str, f"turn {number}") for number, turn in turns]
+
+
+def parse_question(turn: dict[str, Any], literal: Callable[[str], str], as_typed: bool = False) -> Dialogue:
+    """`as_typed` keeps a request for a boxed answer."""
+    items = _items(turn)
     messages = [
         {"role": "system", "content": SYSTEM_TEXT},
-        {"role": "user", "content": _write_question(question, literal)},
-        {"role": "assistant", "content": _write_answer(answer, literal)},
+        {"role": "user", "content": _write_question(items, literal, as_typed)},
     ]
-    return Dialogue(messages, _images(question) + _images(answer))
+    return Dialogue(messages, _images(items), len(_images(items)))
+
+
+def words_of(turn: dict[str, Any]) -> str:
+    return _OBSERVATION_TAG.sub("", "".join(item.value for item in _items(turn) if not item.is_image))
 
 
 def _items(turn: dict[str, Any]) -> list[_Item]:
@@ -63,9 +96,9 @@ def _images(items: Sequence[_Item]) -> list[str]:
     return [item.value for item in items if item.is_image]
 
 
-def _write_question(items: Sequence[_Item], literal: Callable[[str], str]) -> str:
+def _write_question(items: Sequence[_Item], literal: Callable[[str], str], as_typed: bool) -> str:
     images = _images(items)
-    keeps_request = any(subset in path for path in images[:1] for subset in _SUBSETS_THAT_KEEP_IT)
+    keeps_request = as_typed or any(subset in path for path in images[:1] for subset in _SUBSETS_THAT_KEEP_IT)
     # Images stand at the placeholders where the text has any, and otherwise where they are listed.
     has_placeholders = any(PLACEHOLDER in item.value for item in items if not item.is_image)
     text = "".join(
@@ -77,7 +110,8 @@ def _write_question(items: Sequence[_Item], literal: Callable[[str], str]) -> st
     return _IMAGE.join(map(literal, pieces))
 
 
-def _write_answer(items: Sequence[_Item], literal: Callable[[str], str]) -> str:
+def _answer_pieces(items: Sequence[_Item]) -> list[str]:
+    """The text around the placeholders."""
     text, seen_image = "", False
     for before, item in zip([None, *items], items, strict=False):
         if not item.is_image:
@@ -99,9 +133,4 @@ def _write_answer(items: Sequence[_Item], literal: Callable[[str], str]) -> str:
         raise DroppedRow("unpaired observation tags")
     if not text.strip():
         raise DroppedRow("an empty answer")
-
-    def keep_tags(piece: str) -> str:
-        parts = _OBSERVATION_TAG.split(piece)
-        return "".join(part if number % 2 else literal(part) for number, part in enumerate(parts))
-
-    return (_IMAGE + PLACEHOLDER).join(map(keep_tags, pieces))
+    return pieces

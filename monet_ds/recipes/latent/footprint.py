@@ -14,31 +14,36 @@ _INPUT_COPIES = 3
 """The embeddings with the images, with the latents too, and the gradient of those."""
 
 
-def latent_footprint(model: LatentModel, batch: LatentBatch, train_vision: bool) -> Footprint:
-    student, teacher = model.student, model.teacher
+def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int) -> Footprint:
+    student, teacher, settings = model.student, model.teacher, model.settings
     decoder, tower = student.pretrained.model.language_model, student.pretrained.model.visual
     length, patches = batch.student.token_ids.shape[1], batch.images.patches
     stack = trace_decoder(decoder, length)
-    features = (1 + len(tower.deepstack_merger_list)) * int((batch.student.feature_rows >= 0).sum())
+    levels = 1 + len(getattr(tower, "deepstack_merger_list", ()))
+    features = levels * int((batch.student.feature_rows >= 0).sum())
 
-    blocks, teaches = len(batch.slots.block_starts[0]), teacher is not None
+    blocks, aligns = batch.student.slots.most_blocks, bool(settings.alignment_weight)
+    aligns_apart = aligns and settings.alignment_gradient == "latents"
     own_teacher = teacher.pretrained if teacher else None
     # The rollout, then alignment and replay, forward and backward; scoring needs no block.
-    passes = 2 + (blocks * model.latent_size + 2 * teaches + 2) * bool(blocks)
+    passes = 2 + (blocks * settings.size + 2 * aligns_apart + 2) * bool(blocks)
     gathers = [
         (decoder.layers, passes),
         (student.head, 2),
-        (tower, 1 + train_vision),
+        (tower, 1 + settings.train_vision),
         *embedding_gathers(decoder),
     ]
-    if teaches and blocks:
+    if teacher and blocks:
         gathers.append((own_teacher or decoder, 1))
+        rollout = blocks * settings.size * (settings.teacher_stage == 2)
+        gathers.append(((own_teacher.model.language_model if own_teacher else decoder).layers, rollout))
+    targets = aligns * aligned_layers * len(batch.aligned.rows)
     return Footprint(
         parts={"vision": tower, "embedding": decoder.embed_tokens, "head": student.head, "decoder": decoder}
         | ({"teacher": own_teacher} if own_teacher else {}),
-        stacks=[stack, *([trace_tower(tower, len(patches))] if train_vision else [])],
+        stacks=[stack, *([trace_tower(tower, len(patches))] if settings.train_vision else [])],
         other_bytes=(STATES_OUTSIDE_LAYERS + _INPUT_COPIES) * stack.input
-        + 2 * features * stack.input // length
+        + (2 * features + targets) * stack.input // length
         + patches.nbytes
         + length**2,
         supervised=len(batch.targets.rows),

@@ -1,4 +1,4 @@
-"""A row as the model sees it: tokens, M-RoPE positions, roles and loss weights."""
+"""A row as the model sees it: tokens, M-RoPE positions and roles."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from monet_ds.data.rows import BrokenRow
+from monet_ds.recipes.latent.config import Alignment, Stage
 from monet_ds.recipes.latent.tokens import TokenIds
 
 Grid = tuple[int, int]
@@ -19,41 +20,52 @@ class Layout:
 
     token_ids: Tensor
     positions: Tensor
-    is_image: Tensor
+    is_question_image: Tensor
+    is_question_text: Tensor
     auxiliary_image: Tensor
     """For an image token, which auxiliary image it belongs to."""
     block: Tensor
     """For a latent slot, which block it belongs to."""
+    ends_block: Tensor
     in_lead_in: Tensor
     """From an auxiliary image's first token through the token that opens its block."""
-    weights: Tensor
-    """The weight with which each token is predicted from the one before it."""
+    in_observation: Tensor
+    """From the opening tag up to the closing one, which is left out."""
+    is_supervised: Tensor
+    """Whether the token is predicted from the one before it."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    @property
+    def is_image(self) -> Tensor:
+        return self.is_question_image | (self.auxiliary_image > 0)
+
+    def aligned(self, alignment: Alignment) -> Tensor:
+        """Where a student's states are compared with the targets."""
+        return {"observations": self.in_observation, "latent_ends": self.ends_block}.get(
+            alignment, self.block > 0
+        )
+
 
 def lay_out(
-    compact_ids: Sequence[int],
-    grids: Sequence[Grid],
-    ids: TokenIds,
-    latent_size: int,
-    observation_weight: float,
+    compact_ids: Sequence[int], grids: Sequence[Grid], ids: TokenIds, stage: Stage, latent_size: int
 ) -> Layout:
     """Expand a tokenised dialogue, in which an image is one pad token and a block is empty.
 
-    `latent_size` 0 gives the teacher's layout, which has the images and no blocks.
+    Stage 1 leaves out the blocks, and stage 3 the auxiliary images.
     """
     if compact_ids.count(ids.image_pad) != len(grids):
         raise BrokenRow("the model's chat template dropped or added an image")
     answer_start = _answer_start(compact_ids, ids)
+    left_out = {1: (ids.block_start, ids.block_end), 3: ids.image_markup}.get(stage, ())  # type: ignore[arg-type]
     token_ids: list[int] = []
     positions: list[tuple[int, int, int]] = []
     next_position = prompt_length = 0
     remaining_grids = iter(grids)
     for number, token in enumerate(compact_ids):
-        if number == answer_start:
-            prompt_length = len(token_ids)
+        if number >= answer_start and token in left_out:
+            continue
         if token == ids.image_pad:
             rows, columns = next(remaining_grids)
             start = next_position
@@ -62,12 +74,14 @@ def lay_out(
                 (start, start + row, start + column) for row in range(rows) for column in range(columns)
             ]
             next_position += max(rows, columns)
-        elif latent_size or token not in (ids.block_start, ids.block_end):
+        else:
             run = [token] + [ids.slot] * (latent_size if token == ids.block_start else 0)
             token_ids += run
             positions += [(next_position + offset,) * 3 for offset in range(len(run))]
             next_position += len(run)
-    return _annotate(torch.tensor(token_ids), torch.tensor(positions), prompt_length, ids, observation_weight)
+        if number < answer_start:
+            prompt_length = len(token_ids)
+    return _annotate(torch.tensor(token_ids), torch.tensor(positions), prompt_length, ids, stage)
 
 
 def _answer_start(compact_ids: Sequence[int], ids: TokenIds) -> int:
@@ -79,7 +93,7 @@ def _answer_start(compact_ids: Sequence[int], ids: TokenIds) -> int:
 
 
 def _annotate(
-    token_ids: Tensor, positions: Tensor, prompt_length: int, ids: TokenIds, observation_weight: float
+    token_ids: Tensor, positions: Tensor, prompt_length: int, ids: TokenIds, stage: Stage
 ) -> Layout:
     in_answer = torch.arange(len(token_ids)) >= prompt_length
 
@@ -87,19 +101,19 @@ def _annotate(
         """How often the answer has had `token`, up to and including each position."""
         return ((token_ids == token) & in_answer).cumsum(0)
 
+    def is_any(*tokens: int) -> Tensor:
+        return torch.isin(token_ids, torch.tensor(tokens))
+
     is_image = token_ids == ids.image_pad
-    images, blocks = seen(ids.vision_start), seen(ids.block_start)
-    markup = (ids.vision_start, ids.image_pad, ids.vision_end, ids.slot, ids.block_end)
-    tags = (ids.observation_start, ids.observation_end)
-    supervised = in_answer & ~torch.isin(token_ids, torch.tensor([*markup, *tags]))
-    observed = seen(ids.observation_start) > seen(ids.observation_end)
     return Layout(
         token_ids=token_ids,
         positions=positions,
-        is_image=is_image,
-        auxiliary_image=images * is_image,
-        block=blocks * (token_ids == ids.slot),
-        in_lead_in=in_answer
-        & torch.isin(token_ids, torch.tensor([ids.image_pad, ids.vision_end, ids.block_start])),
-        weights=supervised * torch.where(observed, observation_weight, 1.0),
+        is_question_image=is_image & ~in_answer,
+        is_question_text=~is_image & ~in_answer,
+        auxiliary_image=seen(ids.vision_start) * is_image,
+        block=seen(ids.block_start) * (token_ids == ids.slot),
+        ends_block=token_ids == ids.block_end,
+        in_lead_in=in_answer & is_any(ids.image_pad, ids.vision_end, ids.block_start) & (stage == 2),
+        in_observation=seen(ids.observation_start) > seen(ids.observation_end),
+        is_supervised=in_answer & ~is_any(*ids.unsupervised),
     )

@@ -1,109 +1,113 @@
 """The latent recipe's rows. This needs the processor and no weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
-from monet_ds.data.images import Size, image_size, load_image
 from monet_ds.data.reader import Role, Span, code_digest, digest
 from monet_ds.data.rows import DroppedRow, Fields, Measure
-from monet_ds.data.text import TextEncoder
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.new_tokens import NewTokens
-from monet_ds.models.qwen_vl import Images, load_processor
-from monet_ds.recipes.latent.batch import LatentBatch, stack_layouts
-from monet_ds.recipes.latent.budget import final_sizes, pixels_per_token
+from monet_ds.models.qwen_vl import load_processor
+from monet_ds.recipes.latent.batch import LatentBatch, stack_students, stack_teachers, token_weights
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.dialogue import parse_dialogue
-from monet_ds.recipes.latent.layout import Grid, Layout, lay_out
-from monet_ds.recipes.latent.tokens import LATENT_TOKENS, TokenIds
+from monet_ds.recipes.latent.dialogue import Dialogue, parse_dialogue
+from monet_ds.recipes.latent.layout import Layout
+from monet_ds.recipes.latent.outlines import Outline, Outliner
+from monet_ds.recipes.latent.tokens import LATENT_TOKENS
+
+_MEASURED_BY = {"stage", "size", "image_budget", "require_observations"}
 
 
 class Sample(NamedTuple):
     student: Layout
-    teacher: Layout
-    pictures: list[Image.Image]
-
-
-class _Outline(NamedTuple):
-    """What follows from the text and the images' headers."""
-
-    compact_ids: list[int]
-    grids: list[Grid]
-    student: Layout
-    paths: list[Path]
-    sizes: list[Size]
+    pictures: Sequence[Image.Image] = ()
+    teacher: Layout | None = None
+    teacher_pictures: Sequence[Image.Image] = ()
+    cached: Tensor | None = None
 
 
 class LatentReader:
     def __init__(self, config: LatentRun, checkpoint: Checkpoint) -> None:
-        self._data, self._settings = config.data, config.latent
+        self._data, self.settings = config.data, config.latent
         self.processor = load_processor(checkpoint)
-        tokenizer, self._image_processor = self.processor.tokenizer, self.processor.image_processor
-        self.new_tokens = NewTokens.add(tokenizer, LATENT_TOKENS, config.seed)
-        self._factor = pixels_per_token(self._image_processor)
-        self._text, self._ids = TextEncoder(tokenizer), TokenIds.of(tokenizer)
-        limits = self._image_processor.size
+        self.new_tokens = NewTokens.add(self.processor.tokenizer, LATENT_TOKENS, config.seed)
+        self.outliner = Outliner(self.processor)
+        self.read_cached: Callable[[Fields], Tensor | None] | None = None
+        """Set once the teacher's cache has been checked."""
+        self._teacher_runs = bool(self.settings.alignment_weight) and not self.settings.is_cached
         self.fingerprint = digest(
             code_digest(Path(__file__).parent),
-            self._text.fingerprint(),
-            [self._factor, limits.shortest_edge, limits.longest_edge],
-            config.latent.model_dump(include={"size", "image_budget"}),
+            self.outliner.text.fingerprint(),
+            self.outliner.image_rules,
+            config.latent.model_dump(include=_MEASURED_BY),
             config.data.model_dump(mode="json", include={"max_length", "image_root"}),
         )
 
     def measure(self, fields: Fields) -> Measure:
-        outline = self._outline(fields)
-        return Measure(len(outline.student), outline.paths)
+        dialogue, paths = self.parse(fields)
+        return Measure(len(self.student_outline(dialogue, paths).layout), paths)
 
     def decode(self, fields: Fields, rng: np.random.Generator) -> Sample:
-        outline = self._outline(fields)
-        teacher = self._lay_out(outline.compact_ids, outline.grids, latent_size=0)
-        return Sample(outline.student, teacher, list(map(load_image, outline.paths, outline.sizes)))
+        dialogue, paths = self.parse(fields)
+        student = self.student_outline(dialogue, paths)
+        sample = Sample(student.layout, student.pictures())
+        if not self._teacher_runs:
+            return sample._replace(cached=self.read_cached(fields) if self.read_cached else None)
+        teacher = self.teacher_outline(dialogue, paths)
+        own_pictures = () if self.settings.teacher_has_same_images else teacher.pictures()
+        return sample._replace(teacher=teacher.layout, teacher_pictures=own_pictures)
 
     def collate(self, samples: Sequence[Sample]) -> LatentBatch:
-        students, teachers, pictures = zip(*samples or [self._filler()], strict=True)
-        # Every rank must call the vision tower. No token reads the dummy image.
-        shown = [picture for own in pictures for picture in own] or [Image.new("RGB", (self._factor,) * 2)]
-        pixels = self._image_processor(images=shown, do_resize=False, return_tensors="pt")
-        images = Images(pixels["pixel_values"], pixels["image_grid_thw"])
-        return stack_layouts(students, teachers, images, len(samples), self._settings.size)
+        filled = samples or [Sample(self.outliner.filler(), teacher=self.outliner.filler())]
+        students, pictures, teachers, teacher_pictures, cached = zip(*filled, strict=True)
+        teacher, settings = None, self.settings
+        if self._teacher_runs:
+            images = None if settings.teacher_has_same_images else self.outliner.pixels(teacher_pictures)
+            teacher = stack_teachers(teachers, images, settings)
+        stored = [targets for targets in cached if targets is not None]
+        targets = torch.cat(stored, 1) if stored else None
+        return stack_students(
+            students, self.outliner.pixels(pictures), len(samples), settings, teacher, targets
+        )
 
     def preview(self, sample: Sample) -> list[Span]:
         layout = sample.student
-        weights = layout.weights.tolist()
+        weights = token_weights(layout, self.settings).tolist()
         roles: list[Role] = [
             "latent" if block else "image" if is_image else "supervised" if weight else "context"
             for block, is_image, weight in zip(
                 layout.block.tolist(), layout.is_image.tolist(), weights, strict=True
             )
         ]
-        return self._text.spans(layout.token_ids.tolist(), roles, weights)
+        return self.outliner.text.spans(layout.token_ids.tolist(), roles, weights)
 
-    def _outline(self, fields: Fields) -> _Outline:
-        dialogue = parse_dialogue(fields, self._text.literal)
-        paths = [self._data.image_root / name for name in dialogue.images]
+    def parse(self, fields: Fields) -> tuple[Dialogue, list[Path]]:
+        dialogue = parse_dialogue(fields, self.outliner.text.literal, plain=self.settings.stage == "plain")
+        if self.settings.require_observations and not dialogue.has_observation:
+            raise DroppedRow("no observation after an auxiliary image (latent.require_observations)")
+        return dialogue, [self._data.image_root / name for name in dialogue.images]
+
+    def student_outline(self, dialogue: Dialogue, paths: list[Path]) -> Outline:
+        settings = self.settings
         try:
-            sizes = final_sizes(
-                list(map(image_size, paths)), self._settings.image_budget, self._image_processor
+            outline = self.outliner.outline(
+                dialogue, paths, settings.stage, settings.image_budget, settings.size
             )
-            grids = [(height // self._factor, width // self._factor) for width, height in sizes]
-            compact_ids = self._text.encode(self._text.render(dialogue.messages))
-            student = self._lay_out(compact_ids, grids, self._settings.size)
-            if len(student) > self._data.max_length:
+            if len(outline.layout) > self._data.max_length:
                 raise DroppedRow(f"more than data.max_length = {self._data.max_length} tokens")
         except DroppedRow as reason:
             reason.files = paths  # with other images, the row might be kept
             raise
-        return _Outline(compact_ids, grids, student, paths, sizes)
+        return outline
 
-    def _lay_out(self, compact_ids: Sequence[int], grids: Sequence[Grid], latent_size: int) -> Layout:
-        return lay_out(compact_ids, grids, self._ids, latent_size, self._settings.observation_weight)
-
-    def _filler(self) -> Sample:
-        """A row in which nothing is supervised: an answer's header and one tag."""
-        layout = self._lay_out([*self._ids.answer_header, self._ids.observation_end], [], latent_size=0)
-        return Sample(layout, layout, [])
+    def teacher_outline(self, dialogue: Dialogue, paths: list[Path]) -> Outline:
+        settings = self.settings
+        return self.outliner.outline(
+            dialogue, paths, settings.teacher_stage, settings.teacher_budget, settings.size
+        )

@@ -1,21 +1,36 @@
-"""The latent recipe: Monet's stage 2, aligned to a teacher's pooled auxiliary images."""
+"""The latent recipe: Monet's three stages, and plain SFT to compare them with."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from monet_ds import distributed
+from monet_ds.data.corpus import Corpus
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.footprint import Footprint
 from monet_ds.models.loading import Placement
 from monet_ds.models.qwen_vl import qwen_vl_skeleton
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
+from monet_ds.models.weights import Weight
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
+from monet_ds.recipes.latent.cache.identity import identify_cache
+from monet_ds.recipes.latent.cache.rows import estimate_bytes, require_complete
+from monet_ds.recipes.latent.cache.store import TeacherCache
 from monet_ds.recipes.latent.config import LatentRun
+from monet_ds.recipes.latent.diversity import CollapseWatch, measure_diversity
 from monet_ds.recipes.latent.footprint import latent_footprint
 from monet_ds.recipes.latent.objective import LatentModel
 from monet_ds.recipes.latent.reader import LatentReader
+from monet_ds.recipes.latent.saved_settings import save_settings
 from monet_ds.recipes.latent.teacher import Teacher, TeacherPlan
 from monet_ds.recipes.pretrained import PretrainedRecipe
 
 
 class LatentRecipe(PretrainedRecipe):
+    reader: LatentReader
+
     def __init__(self, config: LatentRun) -> None:
         super().__init__(config)
         self.settings = config.latent
@@ -32,21 +47,66 @@ class LatentRecipe(PretrainedRecipe):
         self.bases, self.preprocessor = {"model.path": checkpoint}, reader.processor
         if self.teacher_plan and self.settings.teacher:
             self.bases = {**self.bases, "latent.teacher": self.teacher_plan.checkpoint}
+        self._collapse = CollapseWatch()
 
     @classmethod
     def build_reader(cls, config: LatentRun) -> LatentReader:
-        return LatentReader(config, Checkpoint(config.model.path, fetch_weights=False))
+        """It opens the teacher's images too, as `precompute` will."""
+        online = config.model_copy(
+            update={"latent": config.latent.model_copy(update={"teacher_cache": None})}
+        )
+        return LatentReader(online, Checkpoint(config.model.path, fetch_weights=False))
+
+    @property
+    def target_shape(self) -> tuple[int, int]:
+        """The layers and the width of one position's target."""
+        text = self.plan.skeleton.model.config.get_text_config()
+        return text.num_hidden_layers + 1 if self.settings.alignment_layers == "all" else 1, text.hidden_size
+
+    def teacher_cache(self) -> TeacherCache:
+        assert self.settings.teacher_cache is not None and self.teacher_plan is not None
+        return TeacherCache(self.settings.teacher_cache, identify_cache(self.teacher_plan, self.reader))
+
+    def check_data(self, corpora: Sequence[Corpus]) -> None:
+        if self.settings.is_cached:
+            self.reader.read_cached = require_complete(self.teacher_cache(), corpora, self.reader)
+
+    def cache_bytes(self, corpus: Corpus, itemsize: int) -> int:
+        layers, width = self.target_shape
+        return (
+            estimate_bytes(corpus, self.reader, layers * width * itemsize) if self.settings.is_cached else 0
+        )
 
     def build_model(self, placement: Placement) -> LatentModel:
-        student = TrainableModel(self.plan, placement)
-        teacher = Teacher(self.teacher_plan, placement) if self.teacher_plan else None
-        return LatentModel(student, teacher, self.settings.size)
+        student, plan = TrainableModel(self.plan, placement), self.teacher_plan
+        teacher = Teacher(plan, placement, student) if plan and not self.settings.is_cached else None
+        return LatentModel(student, teacher, self.config)
 
     def trainable(self, model: LatentModel) -> TrainableModel:
         return model.student
 
+    def describe(self, folder: Path) -> None:
+        save_settings(self.settings, folder)
+
+    def adopt_weights(self, model: LatentModel, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        """An averaged teacher's are of no use to a model without one."""
+        has_place = model.target_model is not None
+        wanted = {name: each for name, each in stored.items() if has_place or not name.startswith("teacher.")}
+        return super().adopt_weights(model, wanted)
+
     def footprint(self, model: LatentModel, batch: LatentBatch) -> Footprint:
-        return latent_footprint(model, batch, self.settings.train_vision)
+        return latent_footprint(model, batch, self.target_shape[0])
 
     def loss(self, model: LatentModel, batch: LatentBatch, backprop: Backprop | None) -> Loss:
         return model.loss(batch, backprop)
+
+    def step_metrics(self, model: LatentModel) -> dict[str, float]:
+        """Over the latents of the whole global batch. All ranks have some to gather, or none has."""
+        latents, model.latents = model.latents, []
+        if not latents:
+            return {}
+        blocks = distributed.concatenated(torch.cat(latents)).unflatten(0, (-1, self.settings.size))
+        if distributed.rank() or (diversity := measure_diversity(blocks)) is None:
+            return {}
+        self._collapse.note(diversity)
+        return diversity._asdict()

@@ -4,28 +4,23 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import DynamicCache
 
 from monet_ds.models.modes import inference
 from monet_ds.models.qwen_vl import DecoderInput, decode
-from monet_ds.recipes.latent.masks import Roles
+from monet_ds.recipes.latent.batch import Sequences
 
 
 def roll_out(
-    pretrained: Any,
-    inputs: DecoderInput,
-    roles: Roles,
-    block_starts: list[list[int]],
-    blocks: int,
-    latent_size: int,
-) -> Tensor:
-    """The input embeddings with each slot filled by the output of the position before it.
+    pretrained: Any, inputs: DecoderInput, sequences: Sequences, blocks: int, latent_size: int
+) -> DecoderInput:
+    """The inputs with each slot filled by the output of the position before it.
 
     The decoder runs `blocks * latent_size` times, whatever the rows hold, so ranks that agree on
     `blocks` gather the same weights. A row with fewer blocks is fed fillers.
     """
     inputs = dataclasses.replace(inputs, embeddings=inputs.embeddings.detach().clone())
+    roles, block_starts = sequences.roles, sequences.slots.block_starts
     device = inputs.embeddings.device
     cache = DynamicCache(config=pretrained.config.get_text_config())
     cached_columns = torch.empty(len(block_starts), 0, dtype=torch.int64, device=device)
@@ -51,4 +46,4 @@ def roll_out(
                 output = decode(pretrained, inputs.at(columns.clamp(min=0)), mask, cache=cache)
                 inputs.embeddings[rows, ends[rows]] = output.last_hidden_state[rows, lengths[rows] - 1]
                 fed = ends
-    return inputs.embeddings
+    return inputs

@@ -1,5 +1,6 @@
-"""The frozen online teacher, whose states at the auxiliary images are the latents' targets."""
+"""The teacher, whose states are the alignment's targets: frozen, or an average of the student."""
 
+import copy
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,66 +15,108 @@ from monet_ds.models.modes import inference
 from monet_ds.models.new_tokens import NewTokens
 from monet_ds.models.qwen_vl import (
     ImageFeatures,
+    Images,
     decode,
     encode_images,
     load_processor,
     merge_images,
     qwen_vl_skeleton,
 )
-from monet_ds.recipes.latent.batch import LatentBatch
+from monet_ds.models.trainable import TrainableModel
+from monet_ds.recipes.latent.alignment import compared_states
+from monet_ds.recipes.latent.batch import TeacherBatch
 from monet_ds.recipes.latent.config import LatentRun
+from monet_ds.recipes.latent.rollout import roll_out
+from monet_ds.recipes.latent.saved_settings import read_settings
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
 from monet_kernels import adaptive_latent_pool
 
 
 class TeacherPlan:
-    """Loads only what the student does not already hold frozen."""
+    """Beside a student, it loads only what that does not already hold frozen."""
 
     def __init__(self, config: LatentRun, student: Skeleton, student_tokenizer: Any) -> None:
-        self.config = config
-        checkpoint = Checkpoint(config.latent.teacher) if config.latent.teacher else student.checkpoint
-        self.checkpoint = checkpoint
-        # `pretrained.path` may replace what the student holds frozen.
-        is_students_start = checkpoint.folder.samefile(student.checkpoint.folder) and not config.pretrained
-        self.shares_vision = is_students_start and not config.latent.train_vision
+        self.config, settings = config, config.latent
+        self.checkpoint = checkpoint = (
+            Checkpoint(settings.teacher) if settings.teacher else student.checkpoint
+        )
+        # `pretrained.path` may replace what the student holds frozen. A cache is computed without a student.
+        is_students_start = settings.teacher_ema or (
+            checkpoint.folder.samefile(student.checkpoint.folder)
+            and not (config.pretrained or settings.is_cached)
+        )
+        self.shares_vision = is_students_start and not settings.train_vision
         self.skeleton: Skeleton | None = None
         if is_students_start and config.lora:
             return
 
         tokenizer = load_processor(checkpoint).tokenizer
         self.skeleton = qwen_vl_skeleton(checkpoint, NewTokens.add(tokenizer, LATENT_TOKENS, config.seed))
+        _check_same_shape(self.skeleton.model.config, student.model.config)
         if tokenizer.get_vocab() != student_tokenizer.get_vocab():
             raise UserError(f"latent.teacher: {checkpoint.source} has another tokenizer than model.path.")
-        _check_same_shape(self.skeleton.model.config, student.model.config)
+        trained_size = read_settings(checkpoint.folder).get("size", settings.size)
+        if settings.teacher and settings.teacher_stage == 2 and trained_size != settings.size:
+            raise UserError(
+                f"latent.size is {settings.size}, but latent.teacher was trained with {trained_size} "
+                "latents in a block. They must agree."
+            )
         del self.skeleton.model.lm_head
         if self.shares_vision:
             del self.skeleton.model.model.visual
 
 
 class Teacher(nn.Module):
-    def __init__(self, plan: TeacherPlan, placement: Placement) -> None:
+    def __init__(self, plan: TeacherPlan, placement: Placement, student: TrainableModel | None) -> None:
         super().__init__()
         self.plan = plan
-        self.pretrained = plan.skeleton.load(placement).requires_grad_(False) if plan.skeleton else None
+        self.pretrained: Any = None
+        self.input_rows = None
+        if plan.skeleton:
+            self.pretrained = plan.skeleton.load(placement).requires_grad_(False)
+        elif student and plan.config.latent.teacher_ema:
+            frozen: dict[int, Any] = {
+                id(each): each for each in student.parameters() if not each.requires_grad
+            }
+            self.pretrained, self.input_rows = copy.deepcopy((student.pretrained, student.input_rows), frozen)
+            del self.pretrained.lm_head
+            if plan.shares_vision:
+                del self.pretrained.model.visual
+            self.requires_grad_(False)
 
-    def pooled_states(self, student: Any, batch: LatentBatch, student_features: ImageFeatures) -> Tensor:
-        """[layers + 1, slots, D]: each auxiliary image's states, pooled to one bin for each slot."""
-        pretrained = student if self.pretrained is None else self.pretrained
-        sequences, config = batch.teacher.sequences, self.plan.config
-        with inference(pretrained), adapters_off(student) if self.pretrained is None else nullcontext():
-            features = (
-                student_features if self.plan.shares_vision else encode_images(pretrained, batch.images)
-            )
+    def twins(self, student: TrainableModel) -> list[tuple[nn.Parameter, nn.Parameter]]:
+        """The student's parameters that the teacher has copies of, and those copies."""
+        theirs = dict(student.named_parameters(remove_duplicate=False))
+        return [(theirs[name], own) for name, own in self.named_parameters() if theirs[name] is not own]
+
+    def targets(
+        self, batch: TeacherBatch, blocks: int, student: tuple[Any, Images, ImageFeatures] | None = None
+    ) -> Tensor:
+        """[layers, aligned positions, D]. `student` is its model, its images and their features."""
+        config, sequences = self.plan.config, batch.sequences
+        students_model, students_images, features = student or (None, None, None)
+        pretrained: Any = students_model if self.pretrained is None else self.pretrained
+        with inference(pretrained), adapters_off(pretrained) if self.pretrained is None else nullcontext():
+            if features is None or batch.images is not None or not self.plan.shares_vision:
+                images = batch.images or students_images
+                assert images is not None
+                features = encode_images(students_model if self.plan.shares_vision else pretrained, images)
             embeddings = pretrained.get_input_embeddings()(sequences.token_ids)
+            if self.input_rows is not None:
+                embeddings = self.input_rows(sequences.token_ids, embeddings)
             inputs = merge_images(embeddings, sequences.positions, sequences.feature_rows, features)
-            states = decode(pretrained, inputs, None, all_layers=True).hidden_states
-            return adaptive_latent_pool(
-                [layer.flatten(0, 1) for layer in states],
-                torch.tensor(batch.teacher.image_tokens, dtype=torch.int64),
-                torch.tensor(batch.teacher.image_offsets),
-                config.latent.size,
-                backend=config.kernels,
-            )
+            if config.latent.teacher_stage == 2:
+                inputs = roll_out(pretrained, inputs, sequences, blocks, config.latent.size)
+
+            length, all_layers = batch.read.end, config.latent.alignment_layers == "all"
+            mask = sequences.roles.replay_mask(length)
+            states = compared_states(decode(pretrained, inputs.first(length), mask, all_layers=all_layers))
+            index = batch.read.flat(length)
+            if config.latent.alignment == "pooled":
+                offsets = torch.tensor(batch.image_offsets)
+                return adaptive_latent_pool(states, index, offsets, config.latent.size, config.kernels)
+            index = index.to(embeddings.device, non_blocking=True)
+            return torch.stack([layer[index] for layer in states])
 
 
 def _check_same_shape(teacher: Any, student: Any) -> None:

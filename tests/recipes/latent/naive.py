@@ -1,12 +1,17 @@
-"""Monet's stage 2 as its description reads: one row at a time, one token at a time, full logits.
+"""Monet's stages as their description reads: one row at a time, one token at a time, full logits.
 
-It uses stock Transformers for tokens, images and positions, and nothing of the recipe.
+It uses stock Transformers for tokens, pixels and positions. Of the recipe it takes only the images' sizes,
+which test_layout.py compares with Monet's own.
 """
+
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from transformers import DynamicCache
+
+from monet_ds.recipes.latent.budget import final_sizes
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 UNSUPERVISED = {
@@ -24,139 +29,205 @@ def core(model):
     return (model.get_base_model() if hasattr(model, "peft_config") else model).model
 
 
-def process(processor, row, root, block):
-    """`block` is the text that follows each auxiliary image."""
+def read(processor, row, root, stage, size, budget):
+    """The processor's inputs in a stage's layout, and where each part of the row stands."""
     _, question, answer = (turn["content"] for turn in row["data"])
-    paths = [item["image"] for item in question + answer if "image" in item]
+    block = "<abs_vis_token>" + "<abs_vis_token_pad>" * size + "</abs_vis_token>"
+    in_place = {"plain": "", 1: IMAGE, 2: IMAGE + block, 3: block}[stage]
+    words = "".join(item.get("text", "") for item in answer).replace(
+        "<abs_vis_token></abs_vis_token>", in_place
+    )
+    if stage == "plain":
+        words, answer = words.replace("<observation>", "").replace("</observation>", ""), []
     text = (
         "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
         + "".join(item.get("text", IMAGE) for item in question)
-        + "<|im_end|>\n<|im_start|>assistant\n"
-        + "".join(item.get("text", "") for item in answer).replace(
-            "<abs_vis_token></abs_vis_token>", IMAGE + block
-        )
-        + "<|im_end|>\n"
+        + f"<|im_end|>\n<|im_start|>assistant\n{words}<|im_end|>\n"
     )
-    return processor(
-        text=[text], images=[Image.open(root / path) for path in paths] or None, return_tensors="pt"
+    pictures = [Image.open(root / item["image"]) for item in question + answer if "image" in item]
+    asked = sum("image" in item for item in question)
+    sizes = final_sizes([each.size for each in pictures], asked, budget, processor.image_processor)
+    pictures = [each.resize(own, Image.Resampling.BICUBIC) for each, own in zip(pictures, sizes, strict=True)]
+    inputs = processor(
+        text=[text], images=pictures[: asked if stage == 3 else None] or None, return_tensors="pt"
     )
+    return inputs, find_parts(processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0]))
 
 
-def find_spans(tokens):
-    """Where the answer starts, and the positions of each auxiliary image and of each block's slots."""
+def find_parts(tokens):
     start = len(tokens) - tokens[::-1].index("<|im_start|>") + 1
-    images, blocks = [], []
+    images, blocks, observed, observing = [], [], [], False
     for position, token in enumerate(tokens[start:], start):
-        if token == "<|vision_start|>":
-            images.append([])
-            blocks.append([])
+        if token in ("<|vision_start|>", "<abs_vis_token>"):
+            (images if token == "<|vision_start|>" else blocks).append([])
         elif token in ("<|image_pad|>", "<abs_vis_token_pad>"):
             (images if token == "<|image_pad|>" else blocks)[-1].append(position)
-    return start, images, blocks
+        observing = (observing or token == "<observation>") and token != "</observation>"
+        observed += [position] * observing
+    slots = [slot for block in blocks for slot in block]
+    return SimpleNamespace(
+        tokens=tokens,
+        start=start,
+        question_images=[position for position in range(start) if tokens[position] == "<|image_pad|>"],
+        images=images,
+        blocks=blocks,
+        slots=slots,
+        observed=observed,
+        aligned={"observations": observed, "latent_ends": [block[-1] + 1 for block in blocks]},
+        # From each auxiliary image through its slots.
+        lead_in={
+            p for image, block in zip(images, blocks, strict=False) for p in range(image[0], block[-1] + 1)
+        },
+    )
 
 
-def teacher_targets(teacher, processor, row, root, size):
-    inputs = process(processor, row, root, "")
-    _, images, _ = find_spans(processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0]))
-    with torch.no_grad():
-        states = torch.cat(core(teacher)(**inputs, output_hidden_states=True).hidden_states)
-    return torch.cat([F.adaptive_avg_pool1d(states[:, image].mT, size).mT for image in images], 1)
+def masks(parts, switches):
+    """For scoring, and for the rollout."""
+    length = len(parts.tokens)
+    rollout = torch.ones(length, length, dtype=torch.bool).tril()
+    question_text = set(range(parts.start)) - set(parts.question_images)
+    for query in range(length):
+        if switches.hide_slots and query not in parts.slots:
+            rollout[query, parts.slots] = False
+        if switches.hide_question_images and query not in parts.question_images:
+            rollout[query, parts.question_images] = False
+        if switches.confine_observations and query in parts.observed:
+            rollout[query, list(set(range(length)) - question_text - set(parts.slots))] = False
+    scoring = rollout.clone()
+    for image, block in zip(
+        [] if switches.show_auxiliary_images else parts.images, parts.blocks, strict=False
+    ):
+        for query in set(range(length)) - set(block):
+            scoring[query, image] = False
+            if query not in parts.lead_in:
+                rollout[query, image] = False
+    return scoring, rollout
 
 
 def embed(model, inputs):
     """Embeddings, each position's DeepStack additions (zero for text), and M-RoPE positions."""
     embeddings = core(model).get_input_embeddings()(inputs.input_ids)[0]
-    additions = embeddings.new_zeros(len(core(model).visual.deepstack_merger_list), *embeddings.shape)
-    grids = inputs.get("image_grid_thw")
+    levels = len(getattr(core(model).visual, "deepstack_merger_list", ()))
+    additions = embeddings.new_zeros(levels, *embeddings.shape)
+    grids, is_image = inputs.get("image_grid_thw"), inputs.input_ids[0] == core(model).config.image_token_id
     if grids is not None:
         features = core(model).get_image_features(inputs.pixel_values, grids)
-        is_image = inputs.mm_token_type_ids[0] == 1
         embeddings = embeddings.index_put((is_image,), torch.cat(features.pooler_output))
-        additions[:, is_image] = torch.stack([torch.cat(level) for level in features.deepstack_features])
-    return (
-        embeddings,
-        additions,
-        core(model).get_rope_index(inputs.input_ids, inputs.mm_token_type_ids, grids)[0],
-    )
+        if levels:
+            additions[:, is_image] = torch.stack([torch.cat(level) for level in features.deepstack_features])
+    return embeddings, additions, core(model).get_rope_index(inputs.input_ids, is_image[None].int(), grids)[0]
 
 
 def decode(model, embeddings, additions, positions, mask, **options):
+    if len(additions):
+        everywhere = torch.ones(1, len(embeddings), dtype=torch.bool)
+        options |= {"visual_pos_masks": everywhere, "deepstack_visual_embeds": list(additions)}
     return core(model).language_model(
-        inputs_embeds=embeddings[None],
-        position_ids=positions,
-        attention_mask=mask[None, None],
-        visual_pos_masks=torch.ones(1, len(embeddings), dtype=torch.bool),
-        deepstack_visual_embeds=list(additions),
-        **options,
+        inputs_embeds=embeddings[None], position_ids=positions, attention_mask=mask[None, None], **options
     )
 
 
-def row_losses(model, teacher, processor, row, root, settings):
-    """The weighted CE sum, the weight sum, the alignment, and the alignment's latent-only surrogate."""
-    block = "<abs_vis_token>" + "<abs_vis_token_pad>" * settings.size + "</abs_vis_token>"
-    inputs = process(processor, row, root, block)
-    tokens = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])
-    start, images, blocks = find_spans(tokens)
-    slots = [slot for block in blocks for slot in block]
-    embeddings, additions, positions = embed(model, inputs)
-
-    causal = torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril()
-    scoring = causal.clone()
-    for image, block in zip(images, blocks, strict=True):
-        for query in set(range(len(tokens))) - set(block):
-            scoring[query, image] = False
-    image_to_slots = {
-        p for image, block in zip(images, blocks, strict=True) for p in range(image[0], block[-1] + 1)
-    }
-
-    cache, latents, output = DynamicCache(), [], None
-    for position in range(max(slots, default=0) + bool(slots)):
+def roll_out(model, embedded, parts, mask, length):
+    """The latents, each with its graph, and every layer's state at the first `length` positions."""
+    (embeddings, additions, positions), cache, latents, states = embedded, DynamicCache(), [], []
+    for position in range(length):
         here = slice(position, position + 1)
-        fed, added, mask = embeddings[here], additions[:, here], scoring
-        if position in slots:
-            latents.append(output)
-            fed = output
-        if position in image_to_slots:
-            fed, added, mask = fed.detach(), added.detach(), causal
-        step = decode(model, fed, added, positions[..., here], mask[here, : position + 1], cache=cache)
-        output = step.last_hidden_state[0]
+        fed, added = embeddings[here], additions[:, here]
+        if position in parts.slots:
+            latents.append(fed := states[-1][-1])
+        if position in parts.slots or position in parts.lead_in:
+            fed, added = fed.detach(), added.detach()
+        visible = mask[here, : position + 1]
+        step = decode(
+            model, fed, added, positions[..., here], visible, cache=cache, output_hidden_states=True
+        )
+        states.append(torch.cat(step.hidden_states))
+    return latents, torch.cat(states, 1)
 
-    if slots:
-        latents = torch.cat(latents)
-        embeddings = embeddings.index_put((torch.tensor(slots),), latents)
+
+@torch.no_grad()
+def teacher_targets(teacher, processor, row, root, settings):
+    budget = settings.teacher_image_budget or settings.image_budget
+    inputs, parts = read(processor, row, root, settings.teacher_stage, settings.size, budget)
+    aligned = parts.aligned.get(settings.alignment, parts.slots)
+    if settings.teacher_stage == 1:
+        states = torch.cat(core(teacher)(**inputs, output_hidden_states=True).hidden_states)
+    else:
+        mask = masks(parts, settings.teacher_masks)[1]
+        _, states = roll_out(teacher, embed(teacher, inputs), parts, mask, max(aligned) + 1)
+    if settings.alignment == "pooled":
+        return torch.cat(
+            [F.adaptive_avg_pool1d(states[:, image].mT, settings.size).mT for image in parts.images], 1
+        )
+    return states[:, aligned]
+
+
+def row_losses(model, teacher, processor, row, root, settings):
+    """The sum and count of each term, the alignment's part of the objective, and the latents."""
+    inputs, parts = read(processor, row, root, settings.stage, settings.size, settings.image_budget)
+    embeddings, additions, positions = embedded = embed(model, inputs)
+    (scoring, rollout), latents = masks(parts, settings.masks), embeddings[:0]
+    if parts.slots:
+        latents = torch.cat(roll_out(model, embedded, parts, rollout, parts.slots[-1] + 1)[0])
+        embeddings = embeddings.index_put((torch.tensor(parts.slots),), latents)
     scored = decode(
         model, embeddings, additions, positions, scoring, output_hidden_states=True, use_cache=False
     )
 
-    weights, observing = torch.zeros(len(tokens)), False
-    for position, token in enumerate(tokens[start:], start):
-        observing = (observing or token == "<observation>") and token != "</observation>"
-        weights[position] = 0 if token in UNSUPERVISED else settings.observation_weight if observing else 1
+    weights = torch.zeros(len(parts.tokens))
+    for position, token in enumerate(parts.tokens[parts.start :], parts.start):
+        weight = settings.observation_weight if position in parts.observed else not settings.only_observations
+        weights[position] = 0 if token in UNSUPERVISED else weight
     logits = model.get_output_embeddings()(scored.last_hidden_state[0, :-1])
     cross_entropy = (F.cross_entropy(logits, inputs.input_ids[0, 1:], reduction="none") * weights[1:]).sum()
-    if not slots or not settings.alignment_weight:
-        return cross_entropy, weights.sum(), torch.zeros(()), torch.zeros(())
+    tokens = float(weights.sum())
+    if settings.average.cross_entropy == "row":
+        cross_entropy, tokens = cross_entropy / max(1, tokens), 1
 
-    targets = teacher_targets(teacher, processor, row, root, settings.size)
-    alignment = (1 - F.cosine_similarity(torch.cat(scored.hidden_states)[:, slots], targets, dim=-1)).mean()
-    (latent_grad,) = torch.autograd.grad(alignment, latents, retain_graph=True)
-    return cross_entropy, weights.sum(), alignment, (latent_grad * latents).sum()
+    aligned = parts.aligned.get(settings.alignment, parts.slots)
+    count = 1 if settings.average.alignment == "row" else len(aligned)
+    alignment = objective = torch.zeros(())
+    if aligned and settings.alignment_weight:
+        layers = slice(-1, None) if settings.alignment_layers == "last" else slice(None)
+        states = torch.cat(scored.hidden_states)[layers, aligned]
+        targets = teacher_targets(teacher, processor, row, root, settings)[layers]
+        cosine = F.cosine_similarity(states, targets, dim=2 if settings.cosine == "features" else 1)
+        alignment = objective = (1 - cosine).mean() * count
+        if settings.alignment_gradient == "latents":
+            objective = (torch.autograd.grad(alignment, latents, retain_graph=True)[0] * latents).sum()
+    return cross_entropy, tokens, alignment, count, objective, latents.detach()
 
 
 def batch_loss(model, teacher, processor, config, draws):
+    settings = config.latent
     rows = [
-        row_losses(model, teacher, processor, draw.fields, config.data.image_root, config.latent)
-        for draw in draws
+        row_losses(model, teacher, processor, draw.fields, config.data.image_root, settings) for draw in draws
     ]
-    cross_entropy, weight, alignment, surrogate = (sum(column) for column in zip(*rows, strict=True))
-    cross_entropy, alignment, factor = (
-        cross_entropy / weight,
-        alignment / len(rows),
-        config.latent.alignment_weight,
+    *columns, latents = zip(*rows, strict=True)
+    cross_entropy, tokens, alignment, count, objective = map(sum, columns)
+    cross_entropy, alignment, objective = (
+        cross_entropy / (tokens or 1),
+        alignment / (count or 1),
+        objective / (count or 1),
     )
     values = {
-        "loss": cross_entropy + factor * alignment,
+        "loss": cross_entropy + settings.alignment_weight * alignment,
         "cross_entropy": cross_entropy,
         "alignment": alignment,
     }
-    return values, cross_entropy + factor * surrogate / len(rows)
+    return values | diversity(
+        torch.cat(latents), settings.size
+    ), cross_entropy + settings.alignment_weight * objective
+
+
+def diversity(latents, size):
+    if len(latents) < 2 * size:
+        return {}
+    units, slot = F.normalize(latents.double()), torch.arange(len(latents)) % size
+    shares = (singular := torch.linalg.svdvals(units)) / singular.sum()
+    cosines, others = units @ units.T, ~torch.eye(len(units), dtype=torch.bool)
+    return {
+        "latent_rank": (-(shares * shares.log()).sum()).exp(),
+        "latent_cosine": cosines[others].mean(),
+        "latent_slot_cosine": cosines[others & (slot[:, None] == slot)].mean(),
+    }

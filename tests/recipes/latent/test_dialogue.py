@@ -5,7 +5,7 @@ from monet_ds.data.rows import BrokenRow, DroppedRow
 from monet_ds.errors import UserError
 from monet_ds.presets.tiny_models import write_qwen3_vl
 from monet_ds.recipes.latent.dialogue import PLACEHOLDER, parse_dialogue
-from monet_ds.recipes.registry import build_recipe
+from monet_ds.recipes.registry import build_reader, build_recipe
 from tests.support.checkpoints import TEXTS, make_config
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -87,9 +87,19 @@ def test_typed_tokens_stay_text_and_long_rows_are_dropped_whole(tmp_path, tiny_q
     recipe = build_recipe(make_config(tmp_path, "latent", tiny_qwen, "data.max_length=120"))
     layout = recipe.reader.decode(row(["a.png", "<|image_pad|><|im_start|>assistant"], ["A"]), None).student
     assert layout.is_image.sum() == 4
-    assert recipe.reader.processor.tokenizer.decode(layout.token_ids[layout.weights > 0]) == "\nA<|im_end|>\n"
+    assert (
+        recipe.reader.processor.tokenizer.decode(layout.token_ids[layout.is_supervised]) == "\nA<|im_end|>\n"
+    )
     with pytest.raises(DroppedRow, match="max_length = 120"):
         recipe.reader.measure(row(["a.png"] * 20, ["A"]))
+
+
+def test_rows_without_an_observation_are_dropped_on_request(tmp_path, tiny_qwen):
+    Image.new("RGB", (64, 64)).save(tmp_path / "b.png")
+    reader = build_reader(make_config(tmp_path, "latent", tiny_qwen, "latent.require_observations=true"))
+    assert reader.measure(row(["Q"], [PLACEHOLDER, "b.png", "<observation>4</observation>"])).length
+    with pytest.raises(DroppedRow, match="no observation"):
+        reader.measure(row(["Q"], [f"<observation>4</observation>{PLACEHOLDER}", "b.png"]))
 
 
 def test_a_teacher_of_another_shape_is_refused(tmp_path, tiny_qwen):

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.qwen_vl import load_processor
 from monet_ds.recipes.latent import tokens
-from monet_ds.recipes.latent.budget import final_sizes, fit_budget
-from monet_ds.recipes.latent.config import ImageBudgetSection
+from monet_ds.recipes.latent.batch import stack_sequences, token_weights
+from monet_ds.recipes.latent.budget import apply_rule, final_sizes
+from monet_ds.recipes.latent.config import ImageBudgetSection, LatentSection, MaskSection
 from monet_ds.recipes.latent.layout import lay_out
-from monet_ds.recipes.latent.masks import Roles
+from tests.recipes.latent import naive
 from tests.support.checkpoints import REFERENCE
 
 MONET = json.loads((REFERENCE / "monet.json").read_text())
@@ -23,19 +24,19 @@ EXPANDED = [entry["token"] for entry in MONET["stage2"]]
 COMPACT = [NAMES.index(name) for name, _ in itertools.groupby(EXPANDED) if name != tokens.SLOT]
 
 
-def monet_layout(latent_size=2):
-    return lay_out(COMPACT, [(1, 2)] * 3, IDS, latent_size, observation_weight=4)
+def monet_layout(stage=2):
+    return lay_out(COMPACT, [(1, 2)] * 3, IDS, stage, latent_size=2)
 
 
-def roles_of(layout):
-    return Roles(layout.auxiliary_image[None], layout.block[None], layout.in_lead_in[None])
+def roles_of(layout, **switches):
+    return stack_sequences([layout], 2, MaskSection(**switches)).roles
 
 
 def test_tokens_labels_and_scoring_mask_match_monets_code():
     layout = monet_layout()
     assert [NAMES[token] for token in layout.token_ids] == EXPANDED
-    assert (layout.weights > 0).tolist() == [entry["supervised"] for entry in MONET["stage2"]]
-    assert (layout.weights == 4).nonzero().flatten().tolist() == [17, 28]
+    assert layout.is_supervised.tolist() == [entry["supervised"] for entry in MONET["stage2"]]
+    assert (token_weights(layout, LatentSection()) == 4).nonzero().flatten().tolist() == [17, 28]
     mask = roles_of(layout).scoring_mask(len(layout))[0]
     assert ["".join(map(str, row.int().tolist())) for row in mask] == [
         entry["sees"] for entry in MONET["stage2"]
@@ -55,21 +56,37 @@ def test_fillers_are_hidden_and_never_see_nothing():
     assert mask[0].int().tolist() == [[1, 0, 1, 0], [0, 1, 0, 1]]
 
 
-def test_the_teachers_layout_has_the_images_and_no_blocks():
-    assert [NAMES[token] for token in monet_layout(0).token_ids] == [
-        name for name in EXPANDED if "abs_vis" not in name
-    ]
+def test_stage_1_has_no_blocks_and_stage_3_no_auxiliary_images():
+    first, third = ([NAMES[token] for token in monet_layout(stage).token_ids] for stage in (1, 3))
+    assert first == [name for name in EXPANDED if "abs_vis" not in name]
+    assert third == EXPANDED[:8] + EXPANDED[12:19] + EXPANDED[23:]
+    assert roles_of(monet_layout(3)).scoring_mask(len(third)) is None  # so attention takes its fast path
+
+
+def test_hidden_slots_still_see_each_other():
+    mask = roles_of(monet_layout(), hide_slots=True).scoring_mask(len(EXPANDED))[0]
+    assert mask[:, 13].nonzero().flatten().tolist() == [13, 14, 24, 25]
+
+
+@given(switches=st.fixed_dictionaries(dict.fromkeys(MaskSection.model_fields, st.booleans())))
+def test_any_switches_give_the_naive_masks_and_no_query_sees_nothing(switches):
+    roles, length = roles_of(monet_layout(), **switches), len(EXPANDED)
+    expected = naive.masks(naive.find_parts(EXPANDED), MaskSection(**switches))
+    for mask, wanted in zip((roles.scoring_mask(length), roles.replay_mask(length)), expected, strict=True):
+        assert torch.equal(torch.ones(length, length).tril().bool() if mask is None else mask[0], wanted)
+        assert wanted.any(1).all()
 
 
 def test_an_image_advances_the_position_by_its_longer_side():
-    layout = lay_out([8, 9, 5, 6, 7, 1, 2], [(2, 3)], IDS, 2, 1)
+    layout = lay_out([8, 9, 5, 6, 7, 1, 2], [(2, 3)], IDS, 2, 2)
     assert layout.positions[3:9].tolist() == [[3, row, column] for row in (3, 4) for column in (3, 4, 5)]
     assert layout.positions[9:].tolist() == [[position] * 3 for position in range(6, 11)]
 
 
-@pytest.mark.parametrize("case", [case for case in MONET["image_budgets"] if case["rule"] == "global"])
+@pytest.mark.parametrize("case", MONET["image_budgets"])
 def test_budgets_match_monets_code(case):
-    resized = fit_budget(list(map(tuple, case["sizes"])), case["factor"], row_tokens=2000, image_tokens=1280)
+    budget = ImageBudgetSection(rule=case["rule"], row_tokens=2000)
+    resized = apply_rule(list(map(tuple, case["sizes"])), 1, case["factor"], budget)
     assert list(map(list, resized)) == case["resized"]
 
 
@@ -80,7 +97,11 @@ def image_processor(tiny_qwen):
 
 @given(sizes=st.lists(st.tuples(st.integers(1, 4000), st.integers(1, 4000)), max_size=4))
 def test_the_processor_would_keep_the_final_sizes(image_processor, sizes):
-    for width, height in final_sizes(sizes, ImageBudgetSection(), image_processor):
+    for width, height in final_sizes(sizes, 1, ImageBudgetSection(), image_processor):
         assert width % 32 == height % 32 == 0
         assert 2 <= width * height / 32**2 <= 1500
         assert image_processor.get_number_of_image_patches(height, width) == width * height / 16**2
+
+
+def test_min_tokens_enlarges_a_small_image(image_processor):
+    assert final_sizes([(64, 64)], 1, ImageBudgetSection(min_tokens=16), image_processor) == [(128, 128)]

@@ -1,48 +1,38 @@
-"""Latent SFT on the real engine, against the naive rollout."""
+"""Stage 2 with pooled targets on every layout of the real engine, against the naive rollout."""
 
-import functools
 import shutil
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
-from transformers import AutoProcessor, Qwen3VLForConditionalGeneration
+from transformers import AutoProcessor
 
-from monet_ds.presets.sample_rows import monet_row
 from monet_ds.presets.tiny_models import write_qwen3_vl
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
 from tests.recipes.latent import naive
-from tests.support.checkpoints import TEXTS, write_config
+from tests.recipes.latent.scenarios import (
+    DAMAGED_ROWS,
+    SHAPES,
+    load_whole,
+    naive_outcome,
+    write_project,
+    write_trained_teacher,
+)
+from tests.support.checkpoints import TEXTS
 from tests.support.launching import CAN_OFFLOAD, read_metrics, train_scenarios
 from tests.support.reference_training import (
-    COMMON_SETTINGS,
     NOTHING_GATHERED_AHEAD,
     SMALL_WEIGHTS_STAY_WHOLE,
     assert_matches,
     dealt_to_two_ranks,
-    in_training_order,
     load_saved,
     read_notes,
     run_config,
-    train_reference,
     weights_of,
 )
-from tests.support.streams import write_jsonl
 
 pytestmark = pytest.mark.slow
 
-# (question images, latent blocks, extra words) of each row as it is drawn. Lengths decide which rank
-# gets a row; a test below checks that the ranks' rows are as uneven as is meant.
-SHAPES = [
-    *((1, 2), (0, 0), (2, 1), (1, 3)),
-    *((1, 1), (0, 0, 40), (0, 2, 10), (0, 0, 40)),
-    *((1, 0), (0, 0), (1, 1)),
-]
-# Their images' headers are whole and their pixels are not.
-DAMAGED_ROWS = [2, 3]
-EVAL_SHAPES = [(0, 0), (1, 2), (1, 1)]
 
 MODELS = {
     "full": [],
@@ -86,61 +76,15 @@ EXACT = [
 ]
 
 
-def make_row(root, number, question_images, blocks, extra_words=0):
-    rng = np.random.default_rng(number)
-
-    def picture():
-        # 2 to 8 tokens: fewer than the three latents of a block, and more.
-        rows, columns = [(1, 2), (2, 2), (3, 1), (1, 5), (2, 4)][rng.integers(5)]
-        return Image.fromarray(rng.integers(256, size=(32 * rows, 32 * columns, 3), dtype=np.uint8))
-
-    answer = []
-    for block in range(blocks):
-        seen = "<observation>red one</observation>" if (number + block) % 3 else "red"
-        answer += [
-            "I enlarge it." * (block + 1) + "<abs_vis_token></abs_vis_token>",
-            picture(),
-            f"It is {seen}. ",
-        ]
-    question = [
-        *(picture() for _ in range(question_images)),
-        "Which colour is it?" + " one" * (number + extra_words),
-    ]
-    return monet_row(root, "test", number, question, [*answer, "so \\boxed{red}."])
-
-
-def load_whole(folder):
-    return Qwen3VLForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
-
-
-def write_trained_teacher(folder):
-    """Another model, which already knows the latent tokens."""
-    write_qwen3_vl(folder, TEXTS, width=32, seed=1)
-    processor, model = AutoProcessor.from_pretrained(folder), load_whole(folder)
-    processor.tokenizer.add_tokens(list(LATENT_TOKENS), special_tokens=True)
-    model.get_input_embeddings().weight.data.normal_(std=0.05, generator=torch.Generator().manual_seed(0))
-    processor.save_pretrained(folder)
-    model.save_pretrained(folder)
-
-
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, tiny_qwen):
     folder = tmp_path_factory.mktemp("latent")
     write_qwen3_vl(folder / "tied", TEXTS, width=32, tied=True)
     write_trained_teacher(folder / "teacher")
-    rows = [make_row(folder, number, *shape) for number, shape in enumerate(SHAPES + EVAL_SHAPES)]
-    write_jsonl(folder / "train.jsonl", in_training_order(rows[: len(SHAPES)], seed=42))
-    write_jsonl(folder / "eval.jsonl", rows[len(SHAPES) :])
+    config = write_project(folder, tiny_qwen)
     for image in shutil.copytree(folder / "test", folder / "damaged" / "test").glob("*/*"):
         if int(image.name.split("_")[0]) in DAMAGED_ROWS:
             image.write_bytes(image.read_bytes()[:100])
-    settings = {
-        "recipe": "latent",
-        "model": {"path": tiny_qwen},
-        "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
-        "latent": {"size": 3},
-    }
-    config = write_config(folder / "config.yaml", COMMON_SETTINGS | settings)
     train_scenarios(
         config,
         MODELS,
@@ -148,37 +92,6 @@ def runs(tmp_path_factory, tiny_qwen):
         [*EXACT, ("lora", "2x1x2_bf16"), ("damaged", "1_pair"), ("damaged", "2_pairs")],
     )
     return folder
-
-
-@functools.cache
-def naive_outcome(run):
-    config = run_config(run)
-    model = load_saved(run / "initial", load_whole, config)
-    if not config.latent.train_vision:
-        naive.core(model).visual.requires_grad_(False)
-    teacher = (
-        load_whole(config.latent.teacher)
-        if config.latent.teacher
-        else load_saved(run / "initial", load_whole, config)
-    )
-    processor = AutoProcessor.from_pretrained(run / "initial")
-    if config.lora and "lm_head" in config.lora.targets:
-        # PEFT cannot train single rows of an adapted layer, so train all of it and mask the gradient.
-        head = model.get_output_embeddings().base_layer.weight.requires_grad_()
-        new_ids = torch.tensor(processor.tokenizer.convert_tokens_to_ids(list(LATENT_TOKENS)))
-        head.register_hook(lambda grad: grad * torch.isin(torch.arange(len(grad)), new_ids)[:, None])
-
-    def batch_loss(draws):
-        if config.data.image_root.name == "damaged":
-            draws = [draw for draw in draws if draw.fields["metadata"]["sample_id"] not in DAMAGED_ROWS]
-        return naive.batch_loss(model, teacher, processor, config, draws)
-
-    return train_reference(
-        model,
-        config,
-        batch_loss,
-        lambda name: "vision" if ".visual." in name else "new_tokens" if "trainable_tokens" in name else None,
-    )
 
 
 @pytest.mark.parametrize(("model", "layout"), EXACT)
@@ -212,7 +125,7 @@ def test_damaged_rows_are_counted_and_a_step_of_them_changes_no_weight(runs):
 
 
 def test_triton_runs_only_when_asked_for(runs):
-    assert {"triton_loss", "triton_pool"} <= read_notes(runs / "full-2x1x2_triton").keys()
+    assert {"triton_loss", "triton_pool", "triton_align"} <= read_notes(runs / "full-2x1x2_triton").keys()
     assert ("triton_loss" in read_notes(runs / "full-2x1x2")) == torch.cuda.is_available()
 
 

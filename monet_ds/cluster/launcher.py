@@ -1,0 +1,163 @@
+"""Starting a command on its ranks: here, over a hostfile or under SLURM."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from monet_ds.cluster import slurm
+from monet_ds.cluster.forwarding import forwarded
+from monet_ds.cluster.handover import Command, hand_over, local_command
+from monet_ds.cluster.hostfile import Hosts, is_this_node, read_hostfile
+from monet_ds.cluster.over_ssh import DEFAULT_PORT, SshJob
+from monet_ds.cluster.variables import SIGNALS_FOLDER, STOP_REQUEST
+from monet_ds.config.schema import LOGS_FOLDER, RunConfig
+from monet_ds.errors import UserError
+from monet_ds.files import writing
+from monet_ds.progress import say
+
+
+@dataclass(frozen=True)
+class Request:
+    """Where the ranks are to run."""
+
+    hostfile: Path | None = None
+    slurm: bool = False
+    nodes: int | None = None
+    gpus: int | None = None
+    time: str | None = None
+    sbatch: Sequence[str] = ()
+    env: Sequence[str] = ()
+    master_addr: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.hostfile and self.slurm:
+            raise UserError("Choose one of --hostfile and --slurm.")
+        if self.hostfile and self.gpus is not None:
+            raise UserError("--gpus does not go with --hostfile, whose slots give the ranks.")
+        needs = {
+            "nodes": "slurm",
+            "time": "slurm",
+            "sbatch": "slurm",
+            "env": "hostfile",
+            "master_addr": "hostfile",
+        }
+        for option, other in needs.items():
+            if getattr(self, option) and not getattr(self, other):
+                raise UserError(f"--{option.replace('_', '-')} needs --{other}.")
+        if self.master_addr and not re.fullmatch(r"\w[\w.:-]*", self.master_addr, re.ASCII):
+            raise UserError(f"--master-addr: {self.master_addr!r} is no name or address.")
+
+
+class Job(NamedTuple):
+    arguments: Sequence[str]
+    """What each rank runs."""
+    config_path: Path
+    config: RunConfig
+    models: Sequence[Path]
+    """The folders of all that it loads, if they are known. It then needs no network."""
+    is_smoke: bool = False
+
+
+class Ending(NamedTuple):
+    code: int
+    was_stopped: bool
+
+
+class Launcher:
+    """`environment` is the user's, without this node's defaults."""
+
+    def __init__(self, request: Request, environment: Mapping[str, str], dry_run: bool) -> None:
+        self.request, self._environment = request, dict(environment)
+        self.allocation = None
+        self._hosts: Hosts | None = read_hostfile(request.hostfile) if request.hostfile else None
+        self._forwarded = forwarded(environment, request.env) if self._hosts else {}
+        if request.slurm:
+            if not dry_run:
+                slurm.check_client()
+            self.allocation = slurm.Allocation.of(request.nodes, request.gpus, request.time, request.sbatch)
+
+    def count_ranks(self) -> int:
+        import torch
+
+        if self.allocation or self._hosts:
+            return self.allocation.ranks if self.allocation else sum((self._hosts or {}).values())
+        present, wanted = torch.cuda.device_count(), self.request.gpus
+        if wanted == 0:
+            raise UserError(
+                "--gpus 0 needs --slurm. To train on this node's CPU, set CUDA_VISIBLE_DEVICES=''."
+            )
+        if wanted and 0 < present < wanted:
+            raise UserError(f"--gpus is {wanted}, but this node shows {present}.")
+        return wanted or present or 1
+
+    def preview(self, job: Job, after: str | None = None) -> Command:
+        return self._command(job, job.config.output_dir / ".launch-XXXXXXXX", DEFAULT_PORT, after)
+
+    def submit(self, job: Job, after: str | None = None) -> str:
+        """Returns the job's id. It starts once the job `after` has succeeded."""
+        assert self.allocation is not None
+        logs, ranks = job.config.output_dir / LOGS_FOLDER, self.allocation.ranks
+        with writing(logs):
+            logs.mkdir(parents=True, exist_ok=True)
+        number = slurm.submit(self.preview(job, after))
+        log = "" if self.allocation.names_its_log else f" Its log will be {logs}/slurm-{number}.log"
+        say(f"Submitted job {number}, for {ranks} rank{'s' * (ranks > 1)}.{log}")
+        return number
+
+    def run(self, job: Job) -> Ending:
+        with _private_folder(job.config.output_dir) as folder:
+            port = DEFAULT_PORT
+            if over_ssh := self._over_ssh(job, folder):
+                with writing(f"to {folder}"):
+                    over_ssh.write()
+                port = over_ssh.probe(self._inputs(job))
+            code = hand_over(self._command(job, folder, port), folder)
+            return Ending(code, (folder / STOP_REQUEST).exists())
+
+    def _command(self, job: Job, folder: Path, port: int, after: str | None = None) -> Command:
+        environment = self._offline(job) | self._environment
+        if self.allocation:
+            logs = job.config.output_dir / LOGS_FOLDER
+            return self.allocation.command(job.arguments, environment, logs, job.is_smoke, after)
+        if over_ssh := self._over_ssh(job, folder):
+            patience = job.config.timeouts.node
+            return over_ssh.command(job.arguments, environment, self.request.master_addr, port, patience)
+        return local_command(self.count_ranks(), job.arguments, environment | {SIGNALS_FOLDER: str(folder)})
+
+    def _over_ssh(self, job: Job, folder: Path) -> SshJob | None:
+        if not self._hosts or (len(self._hosts) == 1 and is_this_node(*self._hosts)):
+            return None
+        return SshJob(
+            self._hosts, folder, self._offline(job) | self._forwarded | {SIGNALS_FOLDER: str(folder)}
+        )
+
+    def _offline(self, job: Job) -> dict[str, str]:
+        return {"HF_HUB_OFFLINE": "1"} if job.models else {}
+
+    def _inputs(self, job: Job) -> list[Path]:
+        """What every rank will open, as far as the config names it outright."""
+        config, data = job.config, job.config.data_in_use
+        sources = [*data.train.values(), *data.eval.values(), *data.test.values()]
+        named = [config.deepspeed, config.model and config.model.path, data.file_list, data.weight_list]
+        paths = (
+            Path(each) for each in (*named, *(path for source in sources for path in source.path[:1])) if each
+        )
+        cached = job.models if self._environment.get("HF_HUB_OFFLINE", "1") == "1" else ()
+        present = [path for path in paths if path.is_absolute() and path.exists()]
+        return list(dict.fromkeys([job.config_path, *present, *cached]))
+
+
+@contextmanager
+def _private_folder(output_dir: Path) -> Iterator[Path]:
+    with writing(f"to output_dir {output_dir}"):
+        output_dir.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=".launch-", dir=output_dir))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

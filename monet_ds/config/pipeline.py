@@ -1,0 +1,195 @@
+"""A config with `stages`: several runs that share their other keys, and build on one another."""
+
+import copy
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from monet_ds.config.fields import LocalPath, Section, merged
+from monet_ds.config.loader import FindSchema, Key, apply_override, build_config, load_config, read_yaml
+from monet_ds.config.schema import RunConfig
+from monet_ds.errors import UserError, suggestion
+
+_STAGES, _CHOICE = "stages", "stage="
+_NAME = re.compile(r"\w[\w-]*", re.ASCII)
+CACHE_FOLDER, MERGED_FOLDER = "teacher-cache", "merged"
+
+
+class Links(Section):
+    """The keys of a stage that are no run's."""
+
+    start: str | None = None
+    teacher: str | None = None
+    cache: bool = False
+    answers: LocalPath | None = None
+
+    @property
+    def needs(self) -> list[str]:
+        return [name for name in (self.start, self.teacher) if name]
+
+
+class _Root(Section):
+    output_dir: LocalPath
+
+
+def load_run_config(
+    path: Path,
+    overrides: Sequence[str],
+    find_schema: FindSchema,
+    *,
+    stand_ins: bool = False,
+    online: bool = False,
+) -> RunConfig:
+    """A run's, or that of the stage which the override `stage=NAME` chooses."""
+    if not _has_stages(path, find_schema):
+        return load_config(path, overrides, find_schema)
+    chosen = [each.removeprefix(_CHOICE) for each in overrides if each.startswith(_CHOICE)]
+    pipeline = Pipeline(path, [each for each in overrides if not each.startswith(_CHOICE)], find_schema)
+    if not chosen:
+        raise UserError(
+            f"{path} has stages. Run them all with `monet-ds pipeline`, or choose one with stage=NAME: "
+            f"{', '.join(pipeline.links)}."
+        )
+    if chosen[-1] not in pipeline.links:
+        raise UserError(f"{path} has no stage '{chosen[-1]}'. {suggestion(chosen[-1], pipeline.links)}")
+    needed = pipeline.links[chosen[-1]].needs
+    unfinished = [name for name in needed if not pipeline.model_of(name).is_dir()]
+    if unfinished and not stand_ins:
+        raise UserError(
+            f"Stage {chosen[-1]} needs the model of stage {unfinished[0]}, but there is no "
+            f"{pipeline.model_of(unfinished[0])} yet. Run `monet-ds pipeline` on {path}."
+        )
+    return pipeline.config(chosen[-1], unfinished, online)
+
+
+def load_pipeline(path: Path, overrides: Sequence[str], find_schema: FindSchema) -> "Pipeline":
+    if not _has_stages(path, find_schema):
+        load_config(path, overrides, find_schema)  # another mistake may be the cause
+        raise UserError(f"{path} has no `stages`. Start a single run with `monet-ds launch`.")
+    if any(each.startswith(_CHOICE) for each in overrides):
+        raise UserError("`pipeline` runs all stages. For one, give stage=NAME to `launch` or `precompute`.")
+    return Pipeline(path, overrides, find_schema)
+
+
+def _has_stages(path: Path, find_schema: FindSchema) -> bool:
+    settings, _ = read_yaml(path)
+    if _STAGES not in settings:
+        return False
+    try:
+        return _STAGES not in find_schema(settings).model_fields  # a user's recipe may have such a key
+    except UserError:
+        return False
+
+
+class Pipeline:
+    def __init__(self, path: Path, overrides: Sequence[str], find_schema: FindSchema) -> None:
+        self.path, self.overrides, self._find_schema = path, overrides, find_schema
+        self._shared, self._origins = read_yaml(path)
+        stages = self._shared.pop(_STAGES)
+        if not (isinstance(stages, dict) and stages):
+            raise UserError(
+                f"{self._origins[_STAGES,]}: 'stages' must give each stage's keys under its name."
+            )
+        self._stages = {str(name): own for name, own in stages.items()}
+        self._general = [each for each in overrides if not each.startswith(f"{_STAGES}.")]
+        self._own_overrides: dict[str, list[str]] = {name: [] for name in self._stages}
+        for override in overrides:
+            self._sort(override)
+
+        root = copy.deepcopy(self._shared)
+        for override in self._general:
+            apply_override(root, override)
+        self.output_dir: Path = self._checked(_Root, root, ()).output_dir
+        self.links: dict[str, Links] = {}
+        for name in self._stages:
+            self.links[name] = self._links_of(name)
+
+    def model_of(self, name: str) -> Path:
+        """Where the whole model of a stage is once that has finished."""
+        config = self.config(name, online=True)
+        return config.run_dir / "final" / (MERGED_FOLDER if config.lora else "")
+
+    def config(self, name: str, stand_ins: Sequence[str] = (), online: bool = False) -> RunConfig:
+        """The stages in `stand_ins` are represented by the model that they start from."""
+        links, prefix = self.links[name], (_STAGES, name)
+        own = {key: value for key, value in self._stages[name].items() if key not in Links.model_fields}
+        settings = copy.deepcopy(merged(self._shared, own))
+        origins = self._origins | {
+            key[2:]: place for key, place in self._origins.items() if key[:2] == prefix
+        }
+        for override in (*self._general, *self._own_overrides[name]):
+            origins[apply_override(settings, override)] = f"override '{override}'"
+
+        def model(other: str) -> str:
+            start = self.config(other, list(self.links), online=True).model if other in stand_ins else None
+            return start.path if start else str(self.model_of(other))
+
+        linked: dict[str, Any] = {"output_dir": str(self.output_dir / name)}
+        if links.start:
+            linked["model"] = {"path": model(links.start)}
+        if links.teacher:
+            settings = merged({"latent": self._as_teacher(links.teacher)}, settings)
+            linked["latent"] = {"teacher": model(links.teacher)}
+        # A debug run starts anew each time, and so would outdate its cache.
+        if links.cache and not online and not self.config(name, online=True).debug:
+            linked = merged(linked, {"latent": {"teacher_cache": str(self.output_dir / name / CACHE_FOLDER)}})
+        try:
+            return build_config(merged(settings, linked), origins, self.path, [], self._find_schema)
+        except UserError as error:
+            raise UserError(f"In stage {name}:\n{error}") from error
+
+    def _as_teacher(self, name: str) -> dict[str, Any]:
+        """It reads its rows as it did in its own training."""
+        trained = self.config(name, online=True).model_dump().get("latent", {})
+        return {
+            f"teacher_{key}": trained[key] for key in ("stage", "masks", "image_budget") if key in trained
+        }
+
+    def _sort(self, override: str) -> None:
+        key, equals, value = override.partition("=")
+        if key.split(".")[0] != _STAGES:
+            return
+        _, name, rest = [*key.split(".", 2), "", ""][:3]
+        if name not in self._stages or not rest:
+            advice = (
+                "Write stages.NAME.KEY=VALUE." if name in self._stages else suggestion(name, self._stages)
+            )
+            raise UserError(f"override '{override}': that is no key of a stage. {advice}")
+        if rest in Links.model_fields:
+            self._origins[apply_override({_STAGES: self._stages}, override)] = f"override '{override}'"
+        else:
+            self._own_overrides[name].append(f"{rest}{equals}{value}")
+
+    def _links_of(self, name: str) -> Links:
+        own, place = self._stages[name], self._origins.get((_STAGES, name), str(self.path))
+        if not _NAME.fullmatch(name) or not isinstance(own, dict):
+            raise UserError(
+                f"{place}: a stage needs a name of letters, digits, - and _, and a section of keys."
+            )
+        if "output_dir" in own or any(each.startswith("output_dir=") for each in self._own_overrides[name]):
+            raise UserError(
+                f"{place}: a stage runs in output_dir/{name}, and takes no output_dir of its own."
+            )
+        links = self._checked(Links, own, (_STAGES, name))
+        if unknown := [other for other in links.needs if other not in self.links]:
+            advice = (
+                suggestion(unknown[0], self.links) if self.links else "The first stage starts at model.path."
+            )
+            raise UserError(
+                f"{place}: stage {name} builds on '{unknown[0]}', which is no earlier stage. {advice}"
+            )
+        return links
+
+    def _checked(self, schema: type[Section], settings: dict[str, Any], within: Key) -> Any:
+        known = {key: value for key, value in settings.items() if key in schema.model_fields}
+        try:
+            return schema.model_validate(known, context={"folder": self.path.absolute().parent})
+        except ValidationError as error:
+            details = error.errors()[0]
+            key = (*within, *map(str, details["loc"]))
+            raise UserError(
+                f"{self._origins.get(key, self.path)}: {'.'.join(key)}: {details['msg']}."
+            ) from error

@@ -1,0 +1,55 @@
+"""The weights that `eval` and `generate` put into a newly built model."""
+
+from typing import Any
+
+from torch import nn
+
+from monet_ds import distributed
+from monet_ds.config.schema import RunConfig
+from monet_ds.config.stored_runs import MANIFEST_FILE, UNTRAINED, Wanted
+from monet_ds.engine.pretrained import match_pretrained
+from monet_ds.engine.recipe import Recipe
+from monet_ds.engine.run_folder import RunFolder
+from monet_ds.engine.sources import Source, open_own, open_pretrained
+from monet_ds.engine.weights import load_weights, match_weights
+from monet_ds.errors import UserError
+
+
+class ChosenWeights:
+    def __init__(self, config: RunConfig, recipe: Recipe, wanted: Wanted) -> None:
+        self._recipe = recipe
+        self._source, self._is_own = _open_weights(config, recipe, wanted)
+
+    def load_into(self, model: nn.Module) -> None:
+        source, recipe = self._source, self._recipe
+        if source and self._is_own:
+            load_weights(
+                model, match_weights(model, recipe.adopt_weights(model, source.weights)).require_trained()
+            )
+        elif source:
+            load_weights(model, match_pretrained(recipe, model, source).found)
+
+    def describe(self) -> dict[str, Any]:
+        source = self._source
+        return {
+            "weights": str(source.path) if source else None,
+            "step": source.step if source else 0,
+            "ema": source is not None and source.is_ema,
+        }
+
+
+def _open_weights(config: RunConfig, recipe: Recipe, wanted: Wanted) -> tuple[Source | None, bool]:
+    """And whether they are a run's own."""
+    if wanted.checkpoint == UNTRAINED:
+        if wanted.ema and not config.pretrained:
+            raise UserError("The untrained model has no EMA. Leave out --ema.")
+        return open_pretrained(config, recipe, wanted._replace(checkpoint=None)), False
+    path = wanted.path
+    if distributed.on_first_rank(lambda: RunFolder(path).exists or (path / MANIFEST_FILE).is_file()):
+        return open_own(config, recipe, wanted), True
+    if config.pretrained:
+        return open_pretrained(config, recipe, wanted), False
+    raise UserError(
+        f"There is no run in {path}. Train first, name weights in pretrained.path, or score the untrained "
+        f"model with --checkpoint {UNTRAINED}."
+    )

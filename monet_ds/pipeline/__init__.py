@@ -1,0 +1,1 @@
+"""`monet-ds pipeline`: the stages of a config, in order."""

@@ -1,0 +1,78 @@
+# Monet's three stages with the settings of the paper (arXiv:2511.21395). Paths are relative to this file.
+# Put Monet-SFT-125K beside it, and run: monet-ds pipeline config.yaml
+# No full-size model has been trained with this. `monet-ds plan config.yaml stage=stage2` says what it needs.
+version: 1
+recipe: latent
+output_dir: runs
+seed: 42
+deepspeed: zero3
+
+model:
+  path: MODEL
+
+data:
+  train:
+    - Monet-SFT-125K/Visual_CoT/train.json
+    - Monet-SFT-125K/CogCoM/train.json
+    - Monet-SFT-125K/ReFocus/train.json
+    - Monet-SFT-125K/Zebra_CoT_count/train.json
+    - Monet-SFT-125K/Zebra_CoT_visual_search/train.json
+    - Monet-SFT-125K/Zebra_CoT_geometry/train.json
+  image_root: Monet-SFT-125K
+  max_length: 16384  # Monet has no limit
+
+latent:
+  size: 8
+  average: row  # as the authors' micro-batch of 1 gives it
+  require_observations: true
+  cosine: features  # as in the paper; its code has `positions`
+
+train:
+  global_batch_size: 128
+  micro_batch_size: 1  # any size gives the same result
+  activation_checkpointing: true
+
+optimizer:
+  lr: 1.0e-5
+  weight_decay: 0.01
+
+schedule:
+  decay: linear
+  warmup_steps: 10
+
+checkpoint:
+  every: 250
+
+stages:
+  warmup:
+    latent:
+      stage: 1
+      observation_weight: 2
+      image_budget: {row_tokens: 2000, image_tokens: 1280}
+    train: {max_steps: 3885}
+
+  stage2:
+    start: warmup
+    teacher: warmup
+    cache: true  # some hundred GB; false runs the teacher beside the student
+    latent:
+      stage: 2
+      alignment: observations
+      alignment_gradient: latents
+      alignment_weight: 4  # the scripts' 2 x 2
+      observation_weight: 4
+      image_budget: {row_tokens: 1500, image_tokens: 1280}
+    train: {max_steps: 1000}
+
+  stage3:
+    start: warmup
+    teacher: stage2
+    cache: true
+    latent:
+      stage: 3
+      alignment: latents
+      alignment_gradient: full
+      alignment_weight: 2
+      observation_weight: 4
+      image_budget: {row_tokens: 2000, image_tokens: 2000}
+    train: {max_steps: 1000}

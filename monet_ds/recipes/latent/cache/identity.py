@@ -1,0 +1,80 @@
+"""Everything but the rows that a teacher's targets depend on."""
+
+import json
+
+from pydantic import BaseModel
+
+from monet_ds import distributed
+from monet_ds.data.reader import digest
+from monet_ds.recipes.latent.config import Alignment, ImageBudgetSection, Layers, MaskSection
+from monet_ds.recipes.latent.reader import LatentReader
+from monet_ds.recipes.latent.teacher import TeacherPlan
+
+
+class CacheIdentity(BaseModel):
+    """The fields are named after the config keys that decide them. None marks one without an effect."""
+
+    teacher: str
+    """Only for messages: a model may move."""
+    teacher_fingerprint: dict[str, str]
+    teacher_stage: int
+    teacher_masks: MaskSection
+    teacher_image_budget: ImageBudgetSection
+    alignment: Alignment
+    alignment_layers: Layers
+    size: int | None
+    seed: int | None
+    """It draws the rows of the latent tokens for a teacher that lacks them."""
+    preprocessing: str
+
+    def changes_since(self, then: "CacheIdentity") -> list[str]:
+        old, new = then.teacher_fingerprint, self.teacher_fingerprint
+        lines = []
+        if parts := [part for part in old | new if old.get(part) != new.get(part)]:
+            lines.append(
+                f"the teacher {self.teacher} is not the model that was read from {then.teacher}: it differs "
+                f"in {', '.join(parts)}"
+            )
+        if self.preprocessing != then.preprocessing:
+            lines.append("model.path has another chat template or image processor")
+        before, now = then._settings(), self._settings()
+        return lines + [
+            f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
+            for key, value in now.items()
+            if value != before[key] and None not in ((value, before[key]) if key in _OPTIONAL else ())
+        ]
+
+    def _settings(self) -> dict[str, object]:
+        flat: dict[str, object] = {"seed": self.seed}
+        for name, value in self.model_dump(exclude=_NO_LATENT_KEYS).items():
+            parts = (
+                {f".{key}": part for key, part in value.items()} if isinstance(value, dict) else {"": value}
+            )
+            flat |= {f"latent.{name}{ending}": part for ending, part in parts.items()}
+        return flat
+
+
+_NO_LATENT_KEYS = {"teacher", "teacher_fingerprint", "seed", "preprocessing"}
+_OPTIONAL = ("seed", "latent.size")
+
+
+def identify_cache(plan: TeacherPlan, reader: LatentReader) -> CacheIdentity:
+    settings, images = plan.config.latent, reader.processor.image_processor
+    assert plan.skeleton is not None and plan.skeleton.new_tokens is not None
+    tokens = plan.skeleton.new_tokens
+    return CacheIdentity(
+        teacher=plan.checkpoint.source,
+        teacher_fingerprint=distributed.on_first_rank(plan.checkpoint.fingerprint),
+        teacher_stage=settings.teacher_stage,
+        teacher_masks=settings.teacher_masks,
+        teacher_image_budget=settings.teacher_budget,
+        alignment=settings.alignment,
+        alignment_layers=settings.alignment_layers,
+        size=settings.size if settings.alignment == "pooled" or settings.teacher_stage == 2 else None,
+        seed=tokens.seed if max(tokens.ids) >= tokens.known_tokens else None,
+        preprocessing=digest(
+            reader.processor.tokenizer.chat_template,
+            reader.outliner.image_rules,
+            [images.image_mean, images.image_std],
+        ),
+    )

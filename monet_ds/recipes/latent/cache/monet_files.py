@@ -1,0 +1,73 @@
+"""The files that Monet's own scripts write: one torch.save for each row."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from monet_ds.data.rows import BrokenRow
+from monet_ds.files import staged, writing
+from monet_ds.recipes.latent.config import LatentSection, Layers
+
+_PREFIXES = {"pooled": "rep", "observations": "rep", "latent_ends": "rep_latent_end", "latents": "latent"}
+_LAYERS = {"all": "all_layers", "last": "last_layer"}
+_LONGEST_NAME = 240
+
+
+class MonetFiles:
+    def __init__(self, folder: Path, settings: LatentSection) -> None:
+        self.folder, self._prefix, self._layers = (
+            folder,
+            _PREFIXES[settings.alignment],
+            settings.alignment_layers,
+        )
+
+    @property
+    def pattern(self) -> str:
+        return f"{self._prefix}_*.pt"
+
+    def path(self, key: str, layers: Layers | None = None) -> Path:
+        name = f"{self._prefix}_{_LAYERS[layers or self._layers]}_{key}.pt"
+        if len(name.encode()) > _LONGEST_NAME:
+            raise BrokenRow("its key is too long for a file name")
+        return self.folder / name
+
+    def read(self, key: str, shape: tuple[int, int, int]) -> Tensor:
+        """A file of all layers serves for the last one too."""
+        is_cut = not self.path(key).exists() and self.path(key, "all").exists()
+        path = self.path(key, "all" if is_cut else None)
+        stored = self._load(path)
+        targets = stored[-1:] if is_cut else stored[None] if stored.ndim == 2 else stored
+        if targets.shape != shape:
+            raise BrokenRow(
+                f"{path} holds {list(stored.shape)}, but the row needs {list(shape)}: layers, positions and "
+                "width. Check latent.alignment, latent.size and the model"
+            )
+        return targets.clone(memory_format=torch.contiguous_format)
+
+    def write(self, key: str, targets: Tensor) -> None:
+        """A file that is there already stays."""
+        path, stored = self.path(key), (targets if self._layers == "all" else targets[0]).bfloat16()
+        if not path.exists():
+            with writing(path), staged(path) as partial, partial.open("wb") as file:
+                torch.save({"metadata_info": self._full_key(path), "latent": stored.clone()}, file)
+        elif not torch.equal(self._load(path), stored):
+            raise BrokenRow(f"{path} exists with other values. Remove it, or choose another folder")
+
+    def _full_key(self, path: Path) -> str:
+        return path.stem.removeprefix(f"{self._prefix}_")
+
+    def _load(self, path: Path) -> Tensor:
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except OSError as error:
+            raise BrokenRow(f"cannot read {path}: {error.strerror}") from error
+        except Exception as error:  # a damaged archive or pickle raises anything
+            raise BrokenRow(f"{path} is damaged, or holds more than tensors and plain values") from error
+        stored = content.get("latent") if isinstance(content, dict) else None
+        if not (isinstance(stored, Tensor) and stored.is_floating_point() and stored.ndim in (2, 3)):
+            raise BrokenRow(f"{path} holds no tensor of states under 'latent'")
+        named = str(content.get("metadata_info", self._full_key(path)))
+        if named.replace("/", "%2F") != self._full_key(path):
+            raise BrokenRow(f"{path} says that it belongs to {named}")
+        return stored.detach()

@@ -1,0 +1,274 @@
+"""`monet-ds precompute`: fill a teacher cache, from the teacher or from Monet's files, or write those.
+
+Each rank holds a whole teacher, since under ZeRO-3 every latent would gather it again.
+"""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from monet_ds import activity, distributed
+from monet_ds.data.order.dealing import deal_batches
+from monet_ds.data.prefetch import Prefetcher
+from monet_ds.data.rows import BrokenRow, DroppedRow
+from monet_ds.data.tensors import to_device
+from monet_ds.engine import building
+from monet_ds.engine.feeds import open_corpora
+from monet_ds.engine.run_folder import RunFolder
+from monet_ds.engine.stopping import Stopped, StopRequests
+from monet_ds.errors import TrainingError, UserError
+from monet_ds.files import nearest_folder, write_text, writing
+from monet_ds.locking import FolderLock
+from monet_ds.progress import progress, say
+from monet_ds.rank_log import rank_log
+from monet_ds.recipes.latent.batch import TeacherBatch, stack_teachers
+from monet_ds.recipes.latent.cache.monet_files import MonetFiles
+from monet_ds.recipes.latent.cache.rows import Row, RowSource, target_positions
+from monet_ds.recipes.latent.cache.store import FAILURES_FILE, LOCK_FILE
+from monet_ds.recipes.latent.cache.writer import ShardWriter
+from monet_ds.recipes.latent.recipe import LatentRecipe
+from monet_ds.recipes.latent.teacher import Teacher
+from monet_ds.sizes import format_bytes
+
+_FAILURES_SHOWN, _FILES_A_ROUND, _BYTES_OF_BF16 = 10, 64, 2
+
+T = TypeVar("T")
+
+
+class Task(NamedTuple):
+    row: Row
+    positions: int
+    length: int
+    """Of the teacher's layout."""
+    blocks: int
+
+
+class Precomputation:
+    def __init__(self, recipe: LatentRecipe) -> None:
+        self._recipe, self._config, self._reader = recipe, recipe.config, recipe.reader
+        self.cache = recipe.teacher_cache()
+        distributed.on_first_rank(self.cache.check_usable)
+        with distributed.slow_stage("opening the data", "load"):
+            self._source = RowSource(open_corpora(self._config, recipe.reader), recipe.reader)
+            self._rows = self._source.with_targets()
+        self._failures: dict[str, str] = {}
+        self._stops = StopRequests(RunFolder(self._config.run_dir).stop_file)
+
+    def missing(self) -> list[Row]:
+        """As rank 0 sees the folder."""
+        with distributed.failing_together():
+            if self.cache.exists:
+                self.cache.open()
+        return distributed.from_first_rank([row for row in self._rows if row.id not in self.cache])
+
+    def compute(self, batch_tokens: int) -> None:
+        with self._filling():
+            itemsize = building.DTYPES[building.choose_precision(self._config)].itemsize
+            if not (tasks := self._survey(self.missing(), self.cache.folder, itemsize)):
+                return
+            assert self._recipe.teacher_plan is not None
+            with distributed.slow_stage("loading the teacher", "load"):
+                teacher = Teacher(self._recipe.teacher_plan, building.whole_placement(self._config), None)
+            rounds = self._in_rounds(tasks, [task.length for task in tasks], batch_tokens)
+            data = self._config.data
+            with closing(Prefetcher(iter(rounds), self._load, data.workers, data.prefetch)) as batches:
+                self._write("computed", batches, len(rounds), lambda batch: self._teach(teacher, *batch))
+
+    def take_from(self, files: MonetFiles) -> None:
+        if not distributed.on_first_rank(lambda: any(files.folder.glob(files.pattern))):
+            raise UserError(
+                f"--from-monet: {files.folder} holds no {files.pattern}, which latent.alignment = "
+                f"{self._config.latent.alignment} reads."
+            )
+        layers, width = self._recipe.target_shape
+
+        def read(tasks: Sequence[Task]) -> Iterator[tuple[Row, Tensor]]:
+            for task in tasks:
+                with self._noting_failure(task.row):
+                    yield task.row, files.read(task.row.id.key, (layers, task.positions, width))
+
+        say("Monet's files do not name their teacher, budget or masks. They are taken to match this config.")
+        with self._filling():
+            tasks = self._survey(self.missing(), self.cache.folder, _BYTES_OF_BF16)
+            rounds = self._in_rounds(tasks, [1] * len(tasks), _FILES_A_ROUND)
+            self._write("imported", rounds, len(rounds), read)
+
+    def give_to(self, files: MonetFiles) -> None:
+        def write(tasks: Sequence[Task]) -> None:
+            for task in tasks:
+                with self._noting_failure(task.row):
+                    files.write(task.row.id.key, self.cache.read(task.row.id))
+
+        def make_folder() -> set[str]:
+            with writing(f"to {files.folder}"):
+                files.folder.mkdir(parents=True, exist_ok=True)
+            return {path.name for path in files.folder.glob(files.pattern)}
+
+        self.missing()  # opens the shards that other ranks wrote
+        written = len(distributed.on_first_rank(make_folder))
+        tasks = self._survey(self._rows, files.folder, _BYTES_OF_BF16, done=written)
+        rounds = self._in_rounds(tasks, [1] * len(tasks), _FILES_A_ROUND)
+        self._work_through(rounds, len(rounds), write)
+        self._report_failures(files.folder)
+        say(f"{files.folder} has Monet's file for each of the {len(tasks)} rows.")
+
+    @contextmanager
+    def _filling(self) -> Iterator[None]:
+        folder = self.cache.folder
+        lock = FolderLock(folder / LOCK_FILE, "latent.teacher_cache", "Wait for it, or name another folder.")
+        with closing(lock):
+            distributed.on_first_rank(lock.claim)
+            distributed.on_first_rank(self.cache.prepare)
+            rank_log.open(folder / "logs" / f"rank-{distributed.rank()}.log")
+            yield
+            self._report_failures(folder)
+        say(f"The teacher cache {folder} is complete, with {len(self._rows)} rows.")
+
+    def _survey(self, rows: Sequence[Row], folder: Path, itemsize: int, done: int = 0) -> list[Task]:
+        """Measure the rows, and say how much disk they need."""
+        own, tasks = rows[distributed.rank() :: distributed.world_size()], []
+        with distributed.failing_together(), progress("measuring row", len(own)) as show:
+            for number, row in enumerate(own, 1):
+                with self._noting_failure(row):
+                    fields = self._source.fields(row)
+                    layout = self._reader.teacher_outline(*self._reader.parse(fields)).layout
+                    positions = target_positions(fields, self._reader)
+                    tasks.append(Task(row, positions, len(layout), int(layout.block.max())))
+                show(number)
+        tasks = [task for some in distributed.from_every_rank(tasks) for task in some]
+        needed = sum(task.positions for task in tasks) * math.prod(self._recipe.target_shape) * itemsize
+        needed = needed * max(0, len(tasks) - done) // max(1, len(tasks))
+        free = distributed.on_first_rank(lambda: shutil.disk_usage(nearest_folder(folder)).free)
+        figures = (
+            f"{len(rows)} of {len(self._rows)} rows are to do. They need {format_bytes(needed)} in {folder}"
+        )
+        if needed > free:
+            raise UserError(
+                f"{figures}, but only {format_bytes(free)} are free. Use another disk, "
+                "latent.alignment_layers=last or an online teacher."
+            )
+        if rows:
+            say(f"{figures}, where {format_bytes(free)} are free.")
+        return sorted(tasks, key=lambda task: (task.row.corpus, task.row.number))
+
+    def _in_rounds(self, tasks: Sequence[Task], lengths: Sequence[int], room: int) -> list[list[Task]]:
+        kinds = [task.blocks for task in tasks]
+        own = deal_batches(lengths, kinds, room, distributed.rank(), distributed.world_size())
+        return [[tasks[number] for number in batch] for batch in own]
+
+    def _load(self, tasks: Sequence[Task]) -> tuple[list[Task], TeacherBatch | None]:
+        loaded = []
+        for task in tasks:
+            with self._noting_failure(task.row):
+                outline = self._reader.teacher_outline(*self._reader.parse(self._source.fields(task.row)))
+                loaded.append((task, outline.layout, outline.pictures()))
+        if not loaded:
+            return [], None
+        kept, layouts, pictures = zip(*loaded, strict=True)
+        return list(kept), stack_teachers(
+            layouts, self._reader.outliner.pixels(pictures), self._config.latent
+        )
+
+    def _teach(
+        self, teacher: Teacher, tasks: Sequence[Task], batch: TeacherBatch | None
+    ) -> Iterator[tuple[Row, Tensor]]:
+        if batch is None:
+            return
+        targets = teacher.targets(to_device(batch, distributed.device()), batch.sequences.slots.most_blocks)
+        for task, own in zip(tasks, targets.cpu().split([task.positions for task in tasks], 1), strict=True):
+            yield task.row, own.clone()
+
+    def _write(
+        self, origin: str, rounds: Iterable[T], total: int, find: Callable[[T], Iterable[tuple[Row, Tensor]]]
+    ) -> None:
+        def add(batch: T) -> None:
+            for row, targets in find(batch):
+                if targets.isfinite().all():
+                    writer.add(row.id, targets)
+                else:
+                    self._failures[row.location] = "its targets are not finite"
+
+        with distributed.failing_together(), closing(ShardWriter(self.cache, origin)) as writer:
+            stopped = self._work_until_stopped(rounds, total, add)
+        self._raise_if(stopped)
+
+    def _work_through(self, rounds: Iterable[T], total: int, work: Callable[[T], None]) -> None:
+        self._raise_if(self._work_until_stopped(rounds, total, work))
+
+    def _work_until_stopped(
+        self, rounds: Iterable[T], total: int, work: Callable[[T], None]
+    ) -> Stopped | None:
+        remaining = iter(rounds)
+        with (
+            self._stops.listening(),
+            activity.stage("precomputing", "step"),
+            progress("batch", total, 5) as show,
+        ):
+            for done in range(1, total + 1):
+                with distributed.failing_together(may_be_slow=False):
+                    work(next(remaining))
+                show(done)
+                try:
+                    if done < total:
+                        self._stops.check()
+                except Stopped as reason:
+                    return reason
+        return None
+
+    def _raise_if(self, stopped: Stopped | None) -> None:
+        if stopped:
+            self._stops.ask_to_be_requeued(stopped, has_advanced=True)
+            self._stops.forget()
+            raise TrainingError(
+                f"Stopped for {stopped}. What is done is saved, and the same command continues."
+            )
+
+    @contextmanager
+    def _noting_failure(self, row: Row) -> Iterator[None]:
+        try:
+            yield
+        except BrokenRow as error:
+            self._failures[row.location] = str(error)
+        except DroppedRow as reason:
+            self._failures[row.location] = f"the row has {reason}"
+
+    def _report_failures(self, folder: Path) -> None:
+        causes = {
+            place: cause
+            for own in distributed.from_every_rank(self._failures)
+            for place, cause in own.items()
+        }
+        failed = [
+            {"location": row.location, "key": row.id.key, "cause": causes[row.location]}
+            for row in self._rows
+            if row.location in causes
+        ]
+        listing = folder / FAILURES_FILE
+
+        def record() -> None:
+            with writing(listing):
+                listing.unlink(missing_ok=True)
+                if failed:
+                    write_text(listing, "".join(json.dumps(each) + "\n" for each in failed))
+
+        distributed.on_first_rank(record)
+        if failed:
+            lines = [f"{each['location']}: {each['cause']}" for each in failed[:_FAILURES_SHOWN]]
+            raise TrainingError(
+                "\n  ".join([f"{len(failed)} of {len(self._rows)} rows failed:", *lines])
+                + f"\n{listing} lists them all. The others are saved. Mend or remove these, and start again."
+            )
+
+
+def precompute(recipe: LatentRecipe, batch_tokens: int, source: Path | None, copy: Path | None) -> None:
+    """`source` and `copy` are folders of Monet's files."""
+    work = Precomputation(recipe)
+    work.take_from(MonetFiles(source, recipe.settings)) if source else work.compute(batch_tokens)
+    if copy:
+        work.give_to(MonetFiles(copy, recipe.settings))

@@ -1,0 +1,155 @@
+"""The rows that need targets: their keys, and whether a cache has them all."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from monet_ds import distributed
+from monet_ds.data.corpus import Corpus
+from monet_ds.data.index.fetch import RowFetcher
+from monet_ds.data.reader import digest
+from monet_ds.data.rows import Fields, parse_row
+from monet_ds.errors import TrainingError, UserError, some
+from monet_ds.progress import progress, say
+from monet_ds.recipes.latent.cache.store import FAILURES_FILE, RowId, TeacherCache
+from monet_ds.recipes.latent.reader import LatentReader
+
+_UNFIT_FOR_A_FILE_NAME = re.compile(r"[/\\\x00-\x1f\ud800-\udfff]")
+_TAIL_BYTES, _ROWS_AT_ONCE, _ROWS_SAMPLED = 1024, 256, 256
+
+
+class Row(NamedTuple):
+    id: RowId
+    location: str
+    corpus: int
+    number: int
+    """In that corpus's index."""
+    is_named: bool
+    has_targets: bool
+
+
+class RowSource:
+    def __init__(self, corpora: Sequence[Corpus], reader: LatentReader) -> None:
+        self._corpora, self.reader = corpora, reader
+        self._fetchers = [RowFetcher(corpus.index) for corpus in corpora]
+
+    def fields(self, row: Row) -> Fields:
+        return parse_row(self._fetchers[row.corpus].fetch(np.array([row.number]))[0])
+
+    def with_targets(self) -> list[Row]:
+        """Each once, in an order that does not depend on the ranks, which share the reading."""
+        with distributed.failing_together():
+            own = list(self._own_rows())
+        rows = [row for some_rows in distributed.from_every_rank(own) for row in some_rows]
+        by_key: dict[str, Row] = {}
+        for row in sorted(rows, key=lambda row: (row.corpus, row.number)):
+            first = by_key.setdefault(row.id.key, row)
+            if row.is_named and first.location != row.location:
+                raise UserError(
+                    f"{first.location} and {row.location} have the same cache key, {row.id.key}. Give each "
+                    "row a metadata.dataset_name and metadata.sample_id of its own."
+                )
+        return [row for row in by_key.values() if row.has_targets]
+
+    def _own_rows(self) -> Iterator[Row]:
+        shares = [
+            each.selection.values[distributed.rank() :: distributed.world_size()] for each in self._corpora
+        ]
+        done = 0
+        with progress("reading the rows' keys", sum(map(len, shares))) as show:
+            for corpus, share in enumerate(shares):
+                for start in range(0, len(share), _ROWS_AT_ONCE):
+                    numbers = share[start : start + _ROWS_AT_ONCE]
+                    texts, index = self._fetchers[corpus].fetch(numbers), self._corpora[corpus].index
+                    for number, text, location in zip(numbers, texts, index.locations(numbers), strict=True):
+                        fields = parse_row(text)
+                        row_id, has_targets = identify_row(fields, self.reader)
+                        yield Row(row_id, location, corpus, int(number), bool(_name(fields)), has_targets)
+                    show(done := done + len(numbers))
+
+
+def identify_row(fields: Fields, reader: LatentReader) -> tuple[RowId, bool]:
+    """And whether it has targets. A row without Monet's metadata goes by its content."""
+    dialogue, paths = reader.parse(fields)
+    content = digest(fields["data"], list(map(_size_and_tail, paths)))
+    has_blocks = len(paths) > dialogue.question_images
+    has_targets = dialogue.has_observation if reader.settings.alignment == "observations" else has_blocks
+    return RowId(_name(fields) or content, content), has_targets
+
+
+def _name(fields: Fields) -> str | None:
+    """Monet's `dataset_name`_`sample_id`, with nothing that could lead out of a folder."""
+    notes = fields.get("metadata")
+    parts = [notes.get("dataset_name"), notes.get("sample_id")] if isinstance(notes, dict) else [None]
+    if None in parts:
+        return None
+    return _UNFIT_FOR_A_FILE_NAME.sub(lambda match: f"%{ord(match[0]):02X}", "_".join(map(str, parts)))
+
+
+def _size_and_tail(image: Path) -> tuple[int, bytes] | None:
+    """Enough to notice another picture, since compression carries a change to the file's end."""
+    try:
+        with image.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            return size, os.pread(file.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+    except OSError:
+        return None
+
+
+def require_complete(
+    cache: TeacherCache, corpora: Sequence[Corpus], reader: LatentReader
+) -> Callable[[Fields], Tensor | None]:
+    """Returns what reads a row's targets."""
+    remedy = (
+        "Run `monet-ds precompute` on this config, or set latent.teacher_cache=null for an online teacher."
+    )
+    with distributed.failing_together():
+        cache.check_usable()
+        if not cache.exists:
+            raise UserError(f"There is no teacher cache in {cache.folder}. {remedy}")
+        cache.open()
+    rows = RowSource(corpora, reader).with_targets()
+    with distributed.failing_together():
+        if missing := [row for row in rows if row.id not in cache]:
+            raise UserError(f"{_describe_missing(cache, missing, len(rows))}\n{remedy}")
+    say(f"latent.teacher_cache: the targets of all {len(rows)} rows that have any")
+
+    def read(fields: Fields) -> Tensor | None:
+        row, has_targets = identify_row(fields, reader)
+        if has_targets and row not in cache:
+            raise TrainingError(
+                f"An image of row {row.key} has changed or gone since the run started. {remedy}"
+            )
+        return cache.read(row) if has_targets else None
+
+    return read
+
+
+def _describe_missing(cache: TeacherCache, missing: Sequence[Row], total: int) -> str:
+    keys, failures = cache.keys(), cache.folder / FAILURES_FILE
+    groups = {
+        "not in it": [row.location for row in missing if row.id.key not in keys],
+        "changed since they were cached": [row.location for row in missing if row.id.key in keys],
+        "shards are damaged": [shard.name for shard in cache.damaged],
+    }
+    lines = [f"{len(names)} {what}: {some(names, 3)}" for what, names in groups.items() if names]
+    lines += [f"{failures} lists the rows that failed"] * failures.exists()
+    return "\n  ".join([f"The teacher cache {cache.folder} lacks {len(missing)} of {total} rows:", *lines])
+
+
+def target_positions(fields: Fields, reader: LatentReader) -> int:
+    return int(reader.student_outline(*reader.parse(fields)).layout.aligned(reader.settings.alignment).sum())
+
+
+def estimate_bytes(corpus: Corpus, reader: LatentReader, bytes_a_position: int) -> int:
+    """From evenly spaced rows."""
+    numbers = corpus.selection.values[:: max(1, len(corpus) // _ROWS_SAMPLED)]
+    positions = [
+        target_positions(parse_row(text), reader) for text in RowFetcher(corpus.index).fetch(numbers)
+    ]
+    return round(len(corpus) * bytes_a_position * float(np.mean(positions)))

@@ -1,0 +1,1 @@
+"""Generating with latents, and scoring the answers."""

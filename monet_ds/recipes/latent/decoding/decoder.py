@@ -1,0 +1,142 @@
+"""Batched decoding with a KV cache, in which a block of latents follows each `<abs_vis_token>`.
+
+As in training, that token is fed, then K latents, each the output before it, and then the closing token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache
+
+from monet_ds import activity
+from monet_ds.data.tensors import to_device
+from monet_ds.models.modes import inference
+from monet_ds.models.qwen_vl import DecoderInput, Images, decode, encode_images, merge_images
+from monet_ds.models.trainable import TrainableModel
+from monet_ds.recipes.latent.batch import stack_sequences
+from monet_ds.recipes.latent.config import LatentRun, MaskSection
+from monet_ds.recipes.latent.decoding.sampling import Sampler
+from monet_ds.recipes.latent.layout import Layout
+from monet_ds.recipes.latent.outlines import Outliner
+
+
+@dataclass
+class Reply:
+    rng: np.random.Generator
+    substitutes: Tensor | None = None
+    """[blocks, K, D] to feed in place of the model's own latents, over and over."""
+    token_ids: list[int] = field(default_factory=list)
+    """Without the slots, and without the token that ends the turn."""
+    latents: list[Tensor] = field(default_factory=list)
+    """As they were fed."""
+    is_finished: bool = False
+    """False if `generate.max_tokens` cut it."""
+    sampled: int = 0
+    forced: list[int] = field(default_factory=list)
+    """The tokens that come next, whatever the logits."""
+
+
+class Decoder:
+    def __init__(self, model: TrainableModel, outliner: Outliner, config: LatentRun) -> None:
+        self._model, self._ids, self._settings = model, outliner.ids, config.generate
+        self._switches = config.latent.masks
+        self._sampler = Sampler(config.generate, outliner.text.tokenizer, outliner.ids)
+        self.latent_size = config.generate.latent_size or config.latent.size
+
+    def continue_prompts(self, prompts: Sequence[Layout], images: Images, replies: Sequence[Reply]) -> None:
+        """Fills in `replies`."""
+        with inference(self._model):
+            context = _Context(self._model, prompts, images, self._switches)
+            active = list(replies)
+            for reply in active:
+                reply.forced = [self._ids.block_start] * self._settings.force_latents
+            while True:
+                tokens = self._next_tokens(active, context)
+                going = [row for row, token in enumerate(tokens) if token is not None]
+                if not going:
+                    return
+                if len(going) < len(active):
+                    context.keep(going)
+                    active = [active[row] for row in going]
+                self._feed([token for token in tokens if token is not None], active, context)
+                activity.tick()
+
+    def _next_tokens(self, replies: Sequence[Reply], context: "_Context") -> list[int | None]:
+        """None ends a reply."""
+        tokens = [reply.forced.pop(0) if reply.forced else None for reply in replies]
+        limit = self._settings.max_tokens
+        free = [row for row, reply in enumerate(replies) if tokens[row] is None and reply.sampled < limit]
+        if free:
+            draws = [replies[row].rng.random() for row in free]
+            chosen = self._sampler.choose(
+                self._model.logits(context.last[free]), context.history[free], draws
+            )
+            for row, token in zip(free, chosen, strict=True):
+                replies[row].sampled += 1
+                replies[row].is_finished = token in self._sampler.ends
+                tokens[row] = None if replies[row].is_finished else token
+        return tokens
+
+    def _feed(self, tokens: Sequence[int], replies: Sequence[Reply], context: "_Context") -> None:
+        token_ids = torch.tensor(tokens, device=context.last.device)
+        embeddings, ids = self._model.embed(token_ids), self._ids
+        for row, (token, reply) in enumerate(zip(tokens, replies, strict=True)):
+            if token == ids.slot:
+                given = None if reply.substitutes is None else reply.substitutes.flatten(0, 1)
+                embeddings[row] = (
+                    context.last[row] if given is None else given[len(reply.latents) % len(given)]
+                )
+                reply.latents.append(embeddings[row].clone())
+            else:
+                reply.token_ids.append(token)
+            if token == ids.block_start:
+                reply.forced = [*[ids.slot] * self.latent_size, ids.block_end]
+        context.append(token_ids, embeddings, token_ids == ids.slot)
+
+
+class _Context:
+    """What the rows have been fed. Their prompts are padded on the right, and their replies follow that."""
+
+    def __init__(
+        self, model: TrainableModel, prompts: Sequence[Layout], images: Images, switches: MaskSection
+    ) -> None:
+        self._pretrained, device = model.pretrained, model.head.weight.device
+        sequences = to_device(stack_sequences(prompts, 1, switches), device)
+        features = encode_images(self._pretrained, to_device(images, device))
+        embeddings = model.embed(sequences.token_ids)
+        inputs = merge_images(embeddings, sequences.positions, sequences.feature_rows, features)
+        self._roles, (rows, length) = sequences.roles, sequences.token_ids.shape
+        self._cache = DynamicCache(config=self._pretrained.config.get_text_config())
+        output = decode(self._pretrained, inputs, self._roles.replay_mask(length), cache=self._cache)
+
+        ends, columns = (
+            torch.tensor(list(map(len, prompts)), device=device),
+            torch.arange(length, device=device),
+        )
+        is_padding, last = columns >= ends[:, None], (torch.arange(rows, device=device), ends - 1)
+        self._columns, self._position = torch.where(is_padding, -1, columns), sequences.positions[last]
+        self.history = torch.where(is_padding, sequences.token_ids[:, :1], sequences.token_ids)
+        self.last = output.last_hidden_state[last]
+        """[rows, D]: the output at each row's last position."""
+
+    def append(self, token_ids: Tensor, embeddings: Tensor, is_slot: Tensor) -> None:
+        self._columns = F.pad(self._columns, (0, 1), value=self._columns.shape[1])
+        self._roles = self._roles.changed(lambda values: F.pad(values, (0, 1)))
+        self._roles.block[:, -1] = is_slot
+        self._position, self.history = self._position + 1, torch.cat([self.history, token_ids[:, None]], 1)
+        inputs = DecoderInput(
+            embeddings[:, None], self._position[:, None], -torch.ones_like(token_ids)[:, None], []
+        )
+        mask = self._roles.rollout_mask(self._columns[:, -1:], self._columns)
+        self.last = decode(self._pretrained, inputs, mask, cache=self._cache).last_hidden_state[:, 0]
+
+    def keep(self, rows: list[int]) -> None:
+        index = torch.tensor(rows, device=self.last.device)
+        self._cache.batch_select_indices(index)
+        self._roles = self._roles.changed(lambda values: values[index])
+        self._columns, self._position = self._columns[index], self._position[index]
+        self.history, self.last = self.history[index], self.last[index]

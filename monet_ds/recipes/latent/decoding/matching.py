@@ -1,0 +1,51 @@
+"""Finding a reply's answer, and comparing it with the right one."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from fractions import Fraction
+
+from monet_ds.recipes.latent.dialogue import PLACEHOLDER
+
+_BOX = "\\boxed{"
+_TEXT_MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,9}|\d{0,30})(?:\.\d{1,30})?", re.ASCII)
+_CHOICE = re.compile(r"\(?([a-z])(?:\)?|\).*|[.:] .*)")
+
+
+def last_boxed(text: str) -> str | None:
+    """None if there is no box, or if the last is never closed."""
+    _, box, rest = text.rpartition(_BOX)
+    depth = 1
+    for end, character in enumerate(rest if box else ""):
+        depth += (character == "{") - (character == "}")
+        if not depth:
+            return rest[:end]
+    return None
+
+
+def answer_in(reply: str) -> str:
+    boxed = last_boxed(reply)
+    return (reply.replace(PLACEHOLDER, "") if boxed is None else boxed).strip()
+
+
+def is_right(answer: str, right_answers: Sequence[str]) -> bool:
+    """An exact match but for case, spacing, text markup, a last full stop and the way a number is written.
+
+    Where the right answer is a letter, "(B)" and "B. a boat" are B.
+    """
+    given = _normalised(answer)
+    choice = _CHOICE.fullmatch(given) if isinstance(given, str) else None
+    return any(right in (given, choice and choice[1]) for right in map(_normalised, right_answers))
+
+
+def same_answer(first: str, second: str) -> bool:
+    return _normalised(first) == _normalised(second)
+
+
+def _normalised(answer: str) -> str | Fraction:
+    text = " ".join(unicodedata.normalize("NFKC", _TEXT_MARKUP.sub(r"\1", answer)).casefold().split())
+    text = text.removesuffix(".").strip("$ ")
+    if _NUMBER.fullmatch(text) and text.strip("+-"):
+        return Fraction(text.replace(",", ""))
+    return text[1] if re.fullmatch(r"\([a-z]\)", text) else text

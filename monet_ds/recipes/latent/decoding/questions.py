@@ -1,0 +1,111 @@
+"""The rows that `generate` and `eval --answers` read: Monet's, or a question with its images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from monet_ds import distributed
+from monet_ds.config.data import UNNAMED, SourceSection
+from monet_ds.data.corpus import open_held_out
+from monet_ds.data.index.fetch import RowFetcher
+from monet_ds.data.index.judging import Rule
+from monet_ds.data.reader import code_digest, digest
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, field, parse_row
+from monet_ds.errors import UserError
+from monet_ds.progress import say
+from monet_ds.recipes.latent.config import LatentRun
+from monet_ds.recipes.latent.decoding.matching import last_boxed
+from monet_ds.recipes.latent.dialogue import parse_question, turn_roles, words_of
+from monet_ds.recipes.latent.outlines import Outline
+from monet_ds.recipes.latent.reader import LatentReader
+
+
+class Question(NamedTuple):
+    location: str
+    fields: Fields
+    length: int
+
+
+class Questions:
+    def __init__(self, config: LatentRun, reader: LatentReader, beside: Path) -> None:
+        """Images are sought `beside` the rows, and then in `data.image_root`."""
+        self._config, self._reader, self._roots = config, reader, (beside, config.data.image_root)
+        self.rows: list[Question] = []
+        self.left_out = 0
+
+    def add_prompt(self, text: str, images: Sequence[Path]) -> None:
+        fields = {"question": text, "images": [str(image.absolute()) for image in images]}
+        try:
+            self.outline(fields).pictures()
+        except (BrokenRow, DroppedRow) as error:
+            raise UserError(f"Cannot use the prompt: {error}.") from error
+        self.rows.append(Question("prompt", fields, 1))
+
+    def add_file(self, path: Path, needs_answers: bool) -> None:
+        def measure(fields: Fields) -> Measure:
+            outline = self.outline(fields)
+            if needs_answers:
+                right_answers(fields)
+            return Measure(len(outline.layout), [image for image, _ in outline.images])
+
+        fingerprint = digest(
+            self._reader.fingerprint, code_digest(Path(__file__).parent), self._roots, needs_answers
+        )
+        data = self._config.data.model_copy(update={"test": {UNNAMED: SourceSection(path=[str(path)])}})
+        with distributed.failing_together():
+            corpus = open_held_out(data, "test", Rule(measure, fingerprint, None), None).announced(
+                path.name, say
+            )
+        index, numbers = corpus.index, corpus.selection.values
+        fields = map(parse_row, RowFetcher(index).fetch(numbers))
+        self.rows += map(
+            Question, index.locations(numbers), fields, index.records["length"][numbers].tolist()
+        )
+        self.left_out += sum(reason.count for reason in index.reasons)
+
+    def outline(self, fields: Fields) -> Outline:
+        outliner, settings = self._reader.outliner, self._config.latent
+        dialogue = parse_question(_user_turn(fields), outliner.text.literal, as_typed="data" not in fields)
+        paths = [self._find(name) for name in dialogue.images]
+        return outliner.outline(dialogue, paths, 3, settings.image_budget, settings.size)
+
+    def _find(self, name: str) -> Path:
+        near, far = (root / name for root in self._roots)
+        return far if not _exists(near) and _exists(far) else near
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # opening it will say why
+        return False
+
+
+def _user_turn(fields: Fields) -> dict[str, Any]:
+    if "data" in fields:
+        roles = turn_roles(fields)
+        if roles[roles[:1] == ["system"] :] not in (["user"], ["user", "assistant"]):
+            raise BrokenRow(
+                f"its turns must be system (optional), user and assistant (optional), got {roles}"
+            )
+        return fields["data"][roles.index("user")]
+    text, images = field(fields, "question", str), fields.get("images") or fields.get("image") or []
+    items = [
+        {"type": "image", "image": image} for image in (images if isinstance(images, list) else [images])
+    ]
+    return {"role": "user", "content": [*items, {"type": "text", "text": text}]}
+
+
+def right_answers(fields: Fields) -> list[str]:
+    """Any of them counts."""
+    given = fields.get("answer")
+    if given is None and "data" in fields and turn_roles(fields)[-1] == "assistant":
+        given = last_boxed(words_of(fields["data"][-1]))
+    answers = given if isinstance(given, list) else [given]
+    if not answers or not all(isinstance(each, str | int | float) and str(each).strip() for each in answers):
+        raise BrokenRow(
+            "the row needs an 'answer' that is text, a number or a list of them, or else an assistant turn "
+            "with a \\boxed{} one",
+            reason="no answer",
+        )
+    return list(map(str, answers))

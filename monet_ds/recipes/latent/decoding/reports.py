@@ -1,0 +1,117 @@
+"""What `generate` and `eval --answers` find. docs/decoding.md describes their reports."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monet_ds import distributed
+from monet_ds.config.stored_runs import Wanted
+from monet_ds.files import staged, writing
+from monet_ds.models.weights import write_file
+from monet_ds.progress import say
+from monet_ds.recipes.latent.decoding.matching import answer_in, is_right, same_answer
+from monet_ds.recipes.latent.decoding.questions import Question, Questions, right_answers
+from monet_ds.recipes.latent.decoding.replying import Replier, Said
+from monet_ds.recipes.latent.diversity import measure_diversity
+from monet_ds.recipes.latent.recipe import LatentRecipe
+
+REPORT_VERSION = 1
+
+Report = dict[str, Any]
+
+
+def generate(recipe: LatentRecipe, wanted: Wanted, questions: Questions, latents_file: Path | None) -> Report:
+    _, said, report = _first_pass(recipe, wanted, questions)
+    if latents_file:
+        distributed.on_first_rank(lambda: _save_latents(list(said.values()), latents_file))
+    return report | {"rows": [_describe(questions.rows[number], each) for number, each in said.items()]}
+
+
+def score_answers(recipe: LatentRecipe, wanted: Wanted, file: Path) -> Report:
+    """A reply without latents cannot change with them, so only the others are decoded again."""
+    questions = Questions(recipe.config, recipe.reader, file.parent)
+    questions.add_file(file, needs_answers=True)
+    replier, said, report = _first_pass(recipe, wanted, questions)
+    latents = {number: each.latents for number, each in said.items() if len(each.latents)}
+    variants = {
+        "zeroed": {number: torch.zeros_like(own) for number, own in latents.items()},
+        "swapped": swapped(latents, recipe.config.seed),
+    }
+    rows: dict[int, Report] = {}
+    for number, each in said.items():
+        question = questions.rows[number]
+        expected = right_answers(question.fields)
+        rows[number] = _describe(question, each) | {"expected": expected}
+        rows[number]["correct"] = is_right(rows[number]["answer"], expected)
+
+    metrics = {
+        "accuracy": _share([row["correct"] for row in rows.values()]),
+        "trigger_rate": len(latents) / len(said),
+        "unfinished": _share([not row["finished"] for row in rows.values()]),
+    }
+    for name, substitutes in variants.items():
+        for number, again in replier.reply(f"with latents {name}, batch", substitutes).items():
+            answer = answer_in(again.text)
+            correct = is_right(answer, rows[number]["expected"])
+            rows[number][name] = {"text": again.text, "answer": answer, "correct": correct}
+        pairs = [(row, row.get(name, row)) for row in rows.values()] if substitutes else []
+        metrics[f"accuracy_{name}"] = _share([again["correct"] for _, again in pairs])
+        metrics[f"changed_{name}"] = _share(
+            [not same_answer(row["answer"], again["answer"]) for row, again in pairs]
+        )
+    if diversity := measure_diversity(torch.cat(list(latents.values()))) if latents else None:
+        metrics |= diversity._asdict()
+    say(f"answers to {len(rows)} rows of {file}: {summarise(metrics)}")
+    return report | {"file": str(file), "metrics": metrics, "rows": list(rows.values())}
+
+
+def swapped(latents: Mapping[int, Tensor], seed: int) -> dict[int, Tensor]:
+    """Each row gets another's. The order is random, since neighbours often share an image or an answer."""
+    order = np.random.default_rng(seed).permutation(sorted(latents)).tolist() if len(latents) > 1 else []
+    return {row: latents[order[place - 1]] for place, row in enumerate(order)}
+
+
+def summarise(metrics: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if value is not None)
+
+
+def _first_pass(
+    recipe: LatentRecipe, wanted: Wanted, questions: Questions
+) -> tuple[Replier, dict[int, Said], Report]:
+    replier = Replier(recipe, wanted, questions)
+    said = replier.reply("batch", dict.fromkeys(range(len(questions.rows))))
+    if cut := sum(not each.is_finished for each in said.values()):
+        say(f"{cut} of {len(said)} replies were cut at generate.max_tokens.")
+    report = {
+        "version": REPORT_VERSION,
+        "model": recipe.config.model.path,
+        **replier.weights.describe(),
+        "generate": recipe.config.generate.model_dump(),
+        "latent_size": replier.latent_size,
+        "left_out": questions.left_out + len(questions.rows) - len(said),
+    }
+    return replier, said, report
+
+
+def _describe(question: Question, said: Said) -> Report:
+    return {
+        "location": question.location,
+        **{key: question.fields[key] for key in ("id", "metadata") if key in question.fields},
+        "text": said.text,
+        "answer": answer_in(said.text),
+        "blocks": len(said.latents),
+        "finished": said.is_finished,
+    }
+
+
+def _share(flags: Sequence[bool]) -> float | None:
+    return sum(flags) / len(flags) if flags else None
+
+
+def _save_latents(replies: Sequence[Said], path: Path) -> None:
+    with writing(path), staged(path) as partial:
+        write_file({str(row): said.latents for row, said in enumerate(replies)}, partial)

@@ -1,0 +1,88 @@
+"""Each stage, target and teacher on two ZeRO-3 ranks with uneven rows, against the naive reference."""
+
+import pytest
+
+from tests.recipes.latent.scenarios import load_whole, naive_outcome, write_project, write_trained_teacher
+from tests.support.launching import read_metrics, train_scenarios
+from tests.support.qwen2_5_vl import write_qwen2_5_vl
+from tests.support.reference_training import assert_matches, load_saved, read_notes, run_config
+
+pytestmark = pytest.mark.slow
+
+QWEN25 = ["model.path={folder}/qwen25"]
+OBSERVATIONS = ["latent.alignment=observations", "latent.average=row"]
+STAGE_3 = ["latent.stage=3", "latent.average=row"]
+EMA = ["latent.teacher_ema=true", "ema.start=0.5", "ema.end=0.5"]
+MODELS = {
+    "warmup": ["latent.stage=1", "latent.average=row"],
+    "plain": ["latent.stage=plain"],
+    "stage2": [
+        *OBSERVATIONS,
+        "latent.teacher={folder}/teacher",
+        "latent.teacher_image_budget.row_tokens=9",
+        "latent.teacher_cache={folder}/states",
+    ],
+    "stage3": [*STAGE_3, "latent.teacher={folder}/teacher", "latent.image_budget.row_tokens=12"],
+    "latent_ends": [
+        *("latent.alignment=latent_ends", "latent.alignment_layers=last", "latent.alignment_gradient=full"),
+        *("latent.teacher={folder}/teacher", "latent.teacher_stage=2", "latent.average=token"),
+        *("latent.masks.hide_question_images=true", "latent.teacher_masks.hide_slots=true"),
+    ],
+    "averaged": [
+        *(*EMA, *OBSERVATIONS, "latent.train_vision=true", "latent.only_observations=true"),
+        *("latent.masks.confine_observations=true", "latent.masks.show_auxiliary_images=true"),
+    ],
+    "averaged_lora": [*EMA, *STAGE_3, "lora.rank=4", "latent.cosine=positions"],
+    "warmup25": [*QWEN25, "latent.stage=1", "latent.train_vision=true"],
+    "stage2_25": [*QWEN25, *OBSERVATIONS, "lora.rank=4", "latent.teacher_image_budget.row_tokens=9"],
+    "stage3_25": [*QWEN25, *STAGE_3, "latent.teacher={folder}/teacher25"],
+}
+LAYOUTS = {
+    "2x1x2": (2, []),
+    "2x2": (2, ["train.micro_batch_size=2"]),
+    "2x1x2_checkpointed": (2, ["train.activation_checkpointing=true"]),
+    "2x2_cached": (
+        2,
+        ["train.micro_batch_size=2", "latent.teacher_cache={folder}/latents", "kernels=triton"],
+    ),
+}
+PAIRS = [
+    *((model, "2x1x2") for model in MODELS if model not in ("stage3", "latent_ends")),
+    ("latent_ends", "2x2"),
+    ("stage3", "2x1x2_checkpointed"),
+    ("stage3", "2x2_cached"),
+]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny_qwen, tiny_qwen25):
+    folder = tmp_path_factory.mktemp("stages")
+    (folder / "qwen25").symlink_to(tiny_qwen25)
+    write_trained_teacher(folder / "teacher")
+    write_trained_teacher(folder / "teacher25", write_qwen2_5_vl)
+    train_scenarios(write_project(folder, tiny_qwen), MODELS, LAYOUTS, PAIRS)
+    return folder
+
+
+@pytest.mark.parametrize(("model", "layout"), PAIRS)
+def test_losses_and_updates_match_the_naive_reference(runs, model, layout):
+    run = runs / f"{model}-{layout}"
+    first_layout = next(other for name, other in PAIRS if name == model)
+    expected = naive_outcome(runs / f"{model}-{first_layout}")
+    assert_matches(run, load_saved(run / "final", load_whole, run_config(run)), expected)
+
+
+def test_a_cached_teacher_gives_the_online_ones_loss_and_is_never_loaded(runs):
+    online, cached = runs / "stage3-2x1x2_checkpointed", runs / "stage3-2x2_cached"
+    assert read_metrics(cached, "train/loss") == pytest.approx(read_metrics(online, "train/loss"), rel=1e-6)
+    assert read_notes(cached)["elements"] == read_notes(runs / "plain-2x1x2")["elements"]
+    assert read_notes(online)["elements"] > 1.5 * read_notes(cached)["elements"]
+
+
+def test_under_lora_the_base_as_teacher_costs_nothing_and_an_average_only_its_adapters(runs):
+    for name, copies in (("stage2_25", 1), ("averaged_lora", 2)):
+        run = runs / f"{name}-2x1x2"
+        model = load_saved(run / "final", load_whole, run_config(run))
+        trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+        base = sum(each.numel() for each in load_whole(run_config(run).model.path).parameters())
+        assert read_notes(run)["elements"] - base == pytest.approx(copies * trained, abs=5 * 32)
