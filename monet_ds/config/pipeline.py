@@ -137,9 +137,12 @@ class Pipeline:
         if links.cache and not online and not self.config(name, online=True).debug:
             linked = merged(linked, {"latent": {"teacher_cache": str(self.output_dir / name / CACHE_FOLDER)}})
         try:
-            return build_config(merged(settings, linked), origins, self.path, [], self._find_schema)
+            config = build_config(merged(settings, linked), origins, self.path, [], self._find_schema)
+            if links.teacher:
+                config.latent.check_teacher_size(self.config(links.teacher, online=True).latent.size)  # type: ignore[attr-defined]
         except UserError as error:
             raise UserError(f"In stage {name}:\n{error}") from error
+        return config
 
     def _as_teacher(self, name: str) -> dict[str, Any]:
         """It reads its rows as it did in its own training."""

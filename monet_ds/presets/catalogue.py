@@ -38,13 +38,13 @@ def write_preset(name: str, folder: Path) -> Path:
         if writer:
             prepare_process(kernels="auto")
             pkgutil.resolve_name(writer)(folder)
-        write_text(config, _settings(name))
+        write_text(config, settings_of(name))
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from error
     return config
 
 
-def _settings(name: str) -> str:
+def settings_of(name: str) -> str:
     model = _PAPER_MODELS.get(name)
     text = Path(__file__).with_name("monet.yaml" if model else f"{name}.yaml").read_text(encoding="utf-8")
     return text.replace("path: MODEL", f"path: {model}")

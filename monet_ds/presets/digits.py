@@ -9,36 +9,36 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from monet_ds.errors import UserError
 from monet_ds.presets.sample_rows import Turn, monet_row, monet_texts, write_rows
-from monet_ds.presets.tiny_models import write_qwen3_vl
+from monet_ds.presets.tiny_models import Tower, write_qwen3_vl
 from monet_ds.recipes.latent.dialogue import PLACEHOLDER
 
 _CORNERS = ("top left", "top right", "bottom left", "bottom right")
 _TRAINING_DIGITS, _VARIANTS = 1500, 8
+_TOWER = Tower(width=64, pixel_mean=0.7, pixel_spread=0.3, patch_spread=0.02, position_spread=0.5)
 
 Digit = tuple[Image.Image, int]
 Exchange = tuple[Turn, Turn]
 
 
 def write(folder: Path) -> None:
-    training, held_out = _load_digits()
+    """The question names a corner."""
     rng = random.Random(0)
-    rows, others = ([_exchange(rng, digit, pool) for digit in pool] for pool in (training, held_out))
-    _write_project(folder, rows, others, tower_width=32)
+    training, held_out = ([_by_corner(rng, digit, pool) for digit in pool] for pool in _load_digits())
+    _write_project(folder, training, held_out, None)
 
 
 def write_for_pipeline(folder: Path) -> None:
-    """Observation tags are never targets, so a model that starts from nothing could not write on where one
-    stood. A third of these rows have none, which teaches it what a pretrained model knows.
-    """
-    training, held_out = _load_digits()
-    rng = random.Random(0)
+    """The question asks for the red digit, so the model has to find its corner."""
+    (training, held_out), rng = _load_digits(), random.Random(0)
     varied = [(_distorted(image, rng), label) for _ in range(_VARIANTS) for image, label in training]
-    exchanges = [_exchange(rng, digit, varied, is_tagged=rng.random() < 2 / 3) for digit in varied]
-    _write_project(folder, exchanges, [_exchange(rng, digit, held_out) for digit in held_out], tower_width=64)
+    # Observation tags are never targets, so a model that starts from nothing would not learn what to write
+    # where one stands. The rows without tags teach it that.
+    exchanges = [_by_colour(rng, digit, varied, is_tagged=rng.random() < 2 / 3) for digit in varied]
+    _write_project(folder, exchanges, [_by_colour(rng, digit, held_out) for digit in held_out], _TOWER)
 
 
 def _load_digits() -> tuple[list[Digit], list[Digit]]:
@@ -56,13 +56,13 @@ def _load_digits() -> tuple[list[Digit], list[Digit]]:
 
 
 def _write_project(
-    folder: Path, training: Sequence[Exchange], held_out: Sequence[Exchange], tower_width: int
+    folder: Path, training: Sequence[Exchange], held_out: Sequence[Exchange], tower: Tower | None
 ) -> None:
     root = folder / "data"
     rows = [monet_row(root, "digits", number, *each) for number, each in enumerate([*training, *held_out])]
     write_rows(root / "train.jsonl", rows[: len(training)])
     write_rows(root / "eval.jsonl", rows[len(training) :])
-    write_qwen3_vl(folder / "model", monet_texts(rows), width=128, tower_width=tower_width)
+    write_qwen3_vl(folder / "model", monet_texts(rows), width=128, tower=tower)
 
 
 def _distorted(image: Image.Image, rng: random.Random) -> Image.Image:
@@ -72,19 +72,28 @@ def _distorted(image: Image.Image, rng: random.Random) -> Image.Image:
     )
 
 
-def _exchange(rng: random.Random, digit: Digit, pool: Sequence[Digit], is_tagged: bool = True) -> Exchange:
-    asked = rng.randrange(len(_CORNERS))
-    picture = Image.new("L", (64, 64))
-    for corner in range(len(_CORNERS)):
-        image, _ = digit if corner == asked else rng.choice(pool)
+def _by_corner(rng: random.Random, digit: Digit, pool: Sequence[Digit]) -> Exchange:
+    asked, (image, label) = rng.randrange(len(_CORNERS)), digit
+    four = [image if corner == asked else rng.choice(pool)[0] for corner in range(len(_CORNERS))]
+    question: Turn = [_in_corners(four), f"Which digit is at the {_CORNERS[asked]}?"]
+    return question, _answer(asked, image, label, is_tagged=True)
+
+
+def _by_colour(rng: random.Random, digit: Digit, pool: Sequence[Digit], is_tagged: bool = True) -> Exchange:
+    asked, red = rng.randrange(len(_CORNERS)), ImageOps.colorize(digit[0], "red", "white")
+    four = [ImageOps.colorize(image, "cyan", "white") for image, _ in rng.choices(pool, k=len(_CORNERS))]
+    four[asked] = red
+    return [_in_corners(four), "Which digit is red?"], _answer(asked, red, digit[1], is_tagged)
+
+
+def _in_corners(images: Sequence[Image.Image]) -> Image.Image:
+    picture = Image.new(images[0].mode, (64, 64))
+    for corner, image in enumerate(images):
         picture.paste(image.resize((32, 32)), (32 * (corner % 2), 32 * (corner // 2)))
-    image, label = digit
+    return picture
+
+
+def _answer(corner: int, image: Image.Image, label: int, is_tagged: bool) -> Turn:
     seen = f"<observation>{label}</observation>" if is_tagged else label
-    return (
-        [picture, f"Which digit is at the {_CORNERS[asked]}?"],
-        [
-            f"I enlarge the {_CORNERS[asked]}. {PLACEHOLDER}",
-            image.resize((64, 64)),
-            f"It reads {seen}, so \\boxed{{{label}}}.",
-        ],
-    )
+    look = f"I enlarge the {_CORNERS[corner]}. {PLACEHOLDER}"
+    return [look, image.resize((64, 64)), f"It reads {seen}, so \\boxed{{{label}}}."]

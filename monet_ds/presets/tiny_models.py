@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -45,12 +45,22 @@ _LLADA_TEMPLATE = (
 _SPARE_ROWS = 16
 
 
+class Tower(NamedTuple):
+    """A vision tower that is scaled to learn from nothing."""
+
+    width: int
+    pixel_mean: float
+    pixel_spread: float
+    patch_spread: float
+    position_spread: float
+
+
 def write_qwen3_vl(
     folder: Path,
     texts: Iterable[str],
     *,
     width: int = 64,
-    tower_width: int = 32,
+    tower: Tower | None = None,
     tied: bool = False,
     seed: int = 0,
 ) -> None:
@@ -86,8 +96,8 @@ def write_qwen3_vl(
         vision_config={
             **patches,
             "depth": 2,
-            "hidden_size": tower_width,
-            "intermediate_size": 2 * tower_width,
+            "hidden_size": tower.width if tower else 32,
+            "intermediate_size": 2 * tower.width if tower else 64,
             "num_heads": 2,
             "out_hidden_size": width,
             "num_position_embeddings": 64,
@@ -105,10 +115,14 @@ def write_qwen3_vl(
         model = transformers.Qwen3VLForConditionalGeneration(config)
         for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
             table[len(tokenizer) :] = table[: len(tokenizer)].mean(0)
+        if tower:
+            model.model.visual.patch_embed.proj.weight.normal_(std=tower.patch_spread)
+            model.model.visual.pos_embed.weight.normal_(std=tower.position_spread)
 
     transformers.logging.disable_progress_bar()
     model.to(torch.bfloat16).save_pretrained(folder)
-    images = {**patches, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    mean, spread = (tower.pixel_mean, tower.pixel_spread) if tower else (0.5, 0.5)
+    images = {**patches, "merge_size": 2, "image_mean": [mean] * 3, "image_std": [spread] * 3}
     transformers.Qwen3VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(
             size={"shortest_edge": 2 * 32**2, "longest_edge": 4096**2}, **images

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monet_ds.config.loader import dump_config, load_config
+from monet_ds.config.pipeline import load_run_config
 from monet_ds.errors import UserError
 from monet_ds.presets import catalogue
 from monet_ds.recipes.registry import find_schema
@@ -153,9 +154,10 @@ def test_incomplete_files(folder, text, message):
 
 
 @pytest.mark.parametrize("name", catalogue.PRESETS)
-def test_presets_are_valid(name):
-    config = load_config(Path(catalogue.__file__).with_name(f"{name}.yaml"), [], find_schema)
-    assert config.deepspeed == "zero3"
+def test_presets_are_valid(folder, name):
+    (path := folder / "preset.yaml").write_text(catalogue.settings_of(name))
+    overrides = ["stage=stage3"] * ("stages:" in path.read_text())
+    assert load_run_config(path, overrides, find_schema, stand_ins=True).deepspeed == "zero3"
 
 
 def test_the_command_line_loads_without_torch():

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from monet_ds.config.schema import RunConfig
 from monet_ds.config.stored_runs import Wanted
-from monet_ds.data.rows import as_json_value
 from monet_ds.environment import is_first_rank
 from monet_ds.errors import UserError
 from monet_ds.files import nearest_folder, write_text, writing
@@ -70,7 +69,7 @@ def run_answer_scoring(config: LatentRun, wanted: Wanted, file: Path, output: Pa
 
 
 def as_json(report: Report) -> str:
-    return json.dumps(report, indent=2, default=as_json_value)
+    return json.dumps(report, indent=2, default=str)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 from monet_ds.config.data import DataSection
 from monet_ds.config.fields import LocalPath, ModelPath, Section, merged
 from monet_ds.config.schema import ModelSection, RunConfig
+from monet_ds.errors import UserError
 
 
 def _as_number(value: Any) -> Any:
@@ -103,6 +104,13 @@ class LatentSection(Section):
     @property
     def is_cached(self) -> bool:
         return bool(self.alignment_weight and self.teacher_cache)
+
+    def check_teacher_size(self, trained_with: int) -> None:
+        if self.alignment_weight and self.teacher and self.teacher_stage == 2 and trained_with != self.size:
+            raise UserError(
+                f"latent.size is {self.size}, but latent.teacher was trained with {trained_with} latents in "
+                "a block. They must agree."
+            )
 
     @model_validator(mode="before")
     @classmethod

@@ -55,12 +55,7 @@ class TeacherPlan:
         _check_same_shape(self.skeleton.model.config, student.model.config)
         if tokenizer.get_vocab() != student_tokenizer.get_vocab():
             raise UserError(f"latent.teacher: {checkpoint.source} has another tokenizer than model.path.")
-        trained_size = read_settings(checkpoint.folder).get("size", settings.size)
-        if settings.teacher and settings.teacher_stage == 2 and trained_size != settings.size:
-            raise UserError(
-                f"latent.size is {settings.size}, but latent.teacher was trained with {trained_size} "
-                "latents in a block. They must agree."
-            )
+        settings.check_teacher_size(read_settings(checkpoint.folder).get("size", settings.size))
         del self.skeleton.model.lm_head
         if self.shares_vision:
             del self.skeleton.model.model.visual

@@ -32,10 +32,15 @@ MODELS = {
         *(*EMA, *OBSERVATIONS, "latent.train_vision=true", "latent.only_observations=true"),
         *("latent.masks.confine_observations=true", "latent.masks.show_auxiliary_images=true"),
     ],
-    "averaged_lora": [*EMA, *STAGE_3, "lora.rank=4", "latent.cosine=positions"],
+    "averaged_lora": [*EMA, *STAGE_3, "lora.rank=4"],
     "warmup25": [*QWEN25, "latent.stage=1", "latent.train_vision=true"],
     "stage2_25": [*QWEN25, *OBSERVATIONS, "lora.rank=4", "latent.teacher_image_budget.row_tokens=9"],
     "stage3_25": [*QWEN25, *STAGE_3, "latent.teacher={folder}/teacher25"],
+    "positions": [
+        "latent.alignment=observations",
+        "latent.cosine=positions",
+        "latent.teacher={folder}/teacher",
+    ],
 }
 LAYOUTS = {
     "2x1x2": (2, []),
@@ -47,7 +52,8 @@ LAYOUTS = {
     ),
 }
 PAIRS = [
-    *((model, "2x1x2") for model in MODELS if model not in ("stage3", "latent_ends")),
+    *((model, "2x1x2") for model in MODELS if model not in ("stage3", "latent_ends", "positions")),
+    ("positions", "2x2"),
     ("latent_ends", "2x2"),
     ("stage3", "2x1x2_checkpointed"),
     ("stage3", "2x2_cached"),

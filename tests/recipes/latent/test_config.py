@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from monet_ds.config.changes import changed_settings
+from monet_ds.config.loader import dump_config, load_config
+from monet_ds.errors import UserError
+from monet_ds.recipes.registry import build_recipe, find_schema
+from tests.support.checkpoints import make_config
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        (1, (2, 0, 2000, 1280)),
+        (2, (4, 4, 1500, 1280)),
+        (3, (4, 2, 2000, 2000)),
+        ("plain", (1, 0, 2000, 1280)),
+    ],
+)
+def test_each_stage_has_monets_defaults_and_is_stored_as_it_is(tmp_path, stage, expected):
+    keys = [f"latent.stage={stage}", "latent.teacher=a/b", "latent.image_budget.rule=global"]
+    config = make_config(tmp_path, "latent", "a/b", *keys)
+    latent, budget = config.latent, config.latent.image_budget
+    assert (
+        latent.observation_weight,
+        latent.alignment_weight,
+        budget.row_tokens,
+        budget.image_tokens,
+    ) == expected
+    if stage == 3:  # its teacher sees the images that it was trained on
+        assert (latent.teacher_stage, latent.teacher_budget.row_tokens) == (2, 1500)
+    (tmp_path / "stored.yaml").write_text(dump_config(config))
+    assert load_config(tmp_path / "stored.yaml", [], find_schema).latent == latent
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["stage=4"], "1, 2, 3 or 'plain'"),
+        (["alignment=latent_ends"], "layout of a stage 1 teacher has no latent blocks"),
+        (["stage=3", "teacher=a/b", "teacher_stage=1"], "layout of a stage 1 teacher has no latent blocks"),
+        (["stage=3"], "latent.teacher must name the stage 2 model"),
+        (["stage=1", "alignment_weight=1"], "must be 0 in stage 1"),
+        (["stage=1", "masks.hide_slots=true"], "for stages 2 and 3"),
+        (["teacher_masks.hide_slots=true"], "need latent.teacher_stage=2"),
+        (["teacher_ema=true", "teacher_cache=c"], "follows the student"),
+        (["stage=plain", "only_observations=true"], "nothing to learn"),
+        (["average=rows"], "'token' or 'row'"),
+    ],
+)
+def test_contradictions_are_config_errors(tmp_path, overrides, message):
+    with pytest.raises(UserError, match=message):
+        make_config(tmp_path, "latent", "a/b", *(f"latent.{each}" for each in overrides))
+
+
+def test_a_run_from_before_the_stages_resumes_and_may_gain_a_cache(tmp_path):
+    config = make_config(tmp_path, "latent", "a/b", "latent.teacher_cache=c", "generate.top_k=5")
+    now = config.model_dump(mode="json")
+    latent = {"size": 8, "teacher": None, "alignment_weight": 4.0, "observation_weight": 4.0}
+    latent |= {"image_budget": {"row_tokens": 1500, "image_tokens": 1280}, "train_vision": False}
+    then = {key: value for key, value in now.items() if key != "generate"} | {"latent": latent}
+    assert changed_settings(then, now, config) == {}
+
+
+def test_teacher_latents_need_the_teachers_own_size(tmp_path, tiny_qwen):
+    (teacher := tmp_path / "teacher").mkdir()
+    for file in tiny_qwen.iterdir():
+        (teacher / file.name).symlink_to(file)
+    (teacher / "latent_config.json").write_text(json.dumps({"version": 1, "size": 5}))
+    with pytest.raises(UserError, match=r"latent\.size is 8, but latent\.teacher was trained with 5"):
+        build_recipe(
+            make_config(tmp_path, "latent", tiny_qwen, "latent.stage=3", f"latent.teacher={teacher}")
+        )

@@ -1,0 +1,251 @@
+"""Decoding, against the training rollout and against stock Transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from monet_ds.config.stored_runs import Wanted
+from monet_ds.errors import UserError
+from monet_ds.models.loading import Placement
+from monet_ds.models.qwen_vl import encode_images, merge_images
+from monet_ds.recipes.latent.batch import stack_sequences
+from monet_ds.recipes.latent.decoding.decoder import Decoder, Reply
+from monet_ds.recipes.latent.decoding.model_config import load_for_decoding
+from monet_ds.recipes.latent.decoding.questions import Questions
+from monet_ds.recipes.latent.decoding.reports import swapped
+from monet_ds.recipes.latent.decoding.sampling import Sampler
+from monet_ds.recipes.latent.layout import lay_out
+from monet_ds.recipes.latent.rollout import roll_out
+from monet_ds.recipes.latent.tokens import LATENT_TOKENS
+from monet_ds.recipes.registry import build_recipe, find_schema
+from tests.recipes.latent import naive
+from tests.recipes.latent.scenarios import load_whole, make_row, write_project
+from tests.support.checkpoints import TEXTS
+from tests.support.numerics import assert_near
+from tests.support.qwen2_5_vl import write_qwen2_5_vl
+from tests.support.ranks import command, failure
+from tests.support.streams import write_jsonl
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """As Monet's authors published theirs: a folder for each stage."""
+    folder = tmp_path_factory.mktemp("Monet-SFT") / "stage3"
+    write_qwen2_5_vl(folder, TEXTS, width=32, more_tokens=LATENT_TOKENS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("questions")
+
+
+@pytest.fixture(scope="module")
+def rows(folder):
+    return [make_row(folder, number, images, 0) for number, images in enumerate((1, 0, 2))]
+
+
+class Decoding:
+    def __init__(self, model, folder, *overrides, eagerness=0):
+        """`eagerness` is added to the logit of the token that opens a block."""
+        self.config, _ = load_for_decoding(Wanted(model), ["generate.max_tokens=8", *overrides], find_schema)
+        recipe = build_recipe(self.config)
+        self.outliner, self.questions = recipe.reader.outliner, Questions(self.config, recipe.reader, folder)
+        self.model = recipe.build_model(Placement(torch.float32, torch.device("cpu"))).student
+        self.ids = self.outliner.ids
+        head = self.model.pretrained.lm_head
+        head.bias = torch.nn.Parameter(
+            eagerness * (torch.arange(head.out_features) == self.ids.block_start).float()
+        )
+
+    def reply(self, rows, substitutes=None, first=0):
+        outlines = [self.questions.outline(row) for row in rows]
+        replies = [Reply(np.random.default_rng(first + number), substitutes) for number in range(len(rows))]
+        images = self.outliner.pixels([outline.pictures() for outline in outlines])
+        decoder = Decoder(self.model, self.outliner, self.config)
+        decoder.continue_prompts([outline.layout for outline in outlines], images, replies)
+        return replies
+
+    @torch.no_grad()
+    def training_latents(self, row, reply, size):
+        """With the reply as a stage 3 row's answer."""
+        outline, ids = self.questions.outline(row), self.ids
+        prompt = outline.layout.token_ids.tolist()
+        compact = [
+            token
+            for before, token in zip([0, *prompt], prompt, strict=False)
+            if not before == token == ids.image_pad
+        ]
+        factor = self.outliner.image_rules[0]
+        grids = [(height // factor, width // factor) for _, (width, height) in outline.images]
+        layout = lay_out(compact + reply.token_ids, grids, ids, 3, size)
+        sequences, pretrained = (
+            stack_sequences([layout], size, self.config.latent.masks),
+            self.model.pretrained,
+        )
+        features = encode_images(pretrained, self.outliner.pixels([outline.pictures()]))
+        inputs = merge_images(
+            self.model.embed(sequences.token_ids), sequences.positions, sequences.feature_rows, features
+        )
+        filled = roll_out(pretrained, inputs, sequences, sequences.slots.most_blocks, size)
+        return filled.embeddings[sequences.slots.rows, sequences.slots.columns]
+
+
+@pytest.mark.parametrize(
+    ("family", "masks"),
+    [
+        ("tiny_qwen", "{}"),
+        ("released", "{}"),
+        ("tiny_qwen", "{hide_slots: true, hide_question_images: true}"),
+    ],
+)
+def test_a_batchs_latents_are_those_of_the_training_rollout(folder, rows, family, masks, request):
+    options = ["generate.latent_size=3", "generate.temperature=1", f"latent.masks={masks}"]
+    decoding = Decoding(request.getfixturevalue(family), folder, *options, eagerness=5.5)
+    replies, ids = decoding.reply(rows), decoding.ids
+    blocks = [reply.token_ids.count(ids.block_start) for reply in replies]
+    assert max(blocks) > 1 and len(set(blocks)) > 1, "the rows should part ways"
+    for number, (row, reply) in enumerate(zip(rows, replies, strict=True)):
+        following = [
+            reply.token_ids[place + 1]
+            for place, token in enumerate(reply.token_ids)
+            if token == ids.block_start
+        ]
+        assert following == [ids.block_end] * reply.token_ids.count(ids.block_end)
+        assert decoding.reply([row], first=number)[0].token_ids == reply.token_ids
+        if reply.latents:
+            assert_near(torch.stack(reply.latents), decoding.training_latents(row, reply, 3), 1e-5)
+
+
+@pytest.mark.parametrize("family", ["tiny_qwen", "released"])
+def test_without_latents_it_writes_what_transformers_writes(folder, rows, family, request):
+    path = request.getfixturevalue(family)
+    decoding = Decoding(path, folder, "generate.repetition_penalty=1.3", eagerness=-99)
+    model, processor = load_whole(path), transformers.AutoProcessor.from_pretrained(path)
+    never = [*decoding.ids.unsupervised, decoding.ids.block_start]
+    never += range(len(decoding.outliner.text.tokenizer), model.lm_head.out_features)
+    for row, reply in zip(rows, decoding.reply(rows), strict=True):
+        inputs, parts = naive.read(processor, row, folder, 1, 0, decoding.config.latent.image_budget)
+        prompt = {
+            key: value[:, : parts.start + 1] if "ids" in key or "mask" in key else value
+            for key, value in inputs.items()
+        }
+        written = model.generate(**prompt, max_new_tokens=8, repetition_penalty=1.3, suppress_tokens=never)
+        assert reply.token_ids == written[0, parts.start + 1 :].tolist()
+        assert not reply.is_finished
+
+
+def test_a_forced_block_opens_the_reply_and_substitutes_are_what_is_fed(folder, rows, tiny_qwen):
+    decoding = Decoding(tiny_qwen, folder, "generate.force_latents=true", "latent.size=2", eagerness=-99)
+    (own,), (zeroed,) = decoding.reply(rows[:1]), decoding.reply(rows[:1], torch.zeros(1, 2, 32))
+    assert own.token_ids[:2] == [decoding.ids.block_start, decoding.ids.block_end]
+    assert len(own.token_ids) == 2 + 8
+    assert not torch.stack(zeroed.latents).any()
+    assert zeroed.token_ids != own.token_ids
+    assert decoding.reply(rows[:1], torch.stack(own.latents)[None])[0].token_ids == own.token_ids
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        (["generate.temperature=1"], [0.5, 0.3, 0.2]),
+        (["generate.temperature=0.5"], [25 / 38, 9 / 38, 4 / 38]),
+        (["generate.temperature=1", "generate.top_k=2"], [5 / 8, 3 / 8, 0]),
+        (["generate.temperature=1", "generate.top_p=0.45"], [1, 0, 0]),
+        ([], [1, 0, 0]),
+    ],
+)
+def test_sampling_options_give_their_distributions(folder, tiny_qwen, options, shares):
+    decoding = Decoding(tiny_qwen, folder, *options)
+    sampler = Sampler(decoding.config.generate, decoding.outliner.text.tokenizer, decoding.ids)
+    logits = torch.full((200, decoding.model.head.weight.shape[0]), -99.0)
+    logits[:, 5:8] = torch.tensor([0.5, 0.3, 0.2]).log()
+    logits[:, [-1, decoding.ids.block_end, decoding.ids.slot]] = 9  # a spare row, and what is never a target
+    chosen = sampler.choose(logits, torch.zeros(200, 1).long(), ((np.arange(200) + 0.5) / 200).tolist())
+    assert [chosen.count(token) / 200 for token in (5, 6, 7)] == pytest.approx(shares, abs=0.005)
+
+
+def test_every_row_gets_another_rows_latents():
+    latents = {row: torch.tensor(row) for row in (2, 3, 5, 7, 11)}
+    others = {row: int(given) for row, given in swapped(latents, seed=0).items()}
+    assert sorted(others.values()) == sorted(others) == sorted(latents)
+    assert all(row != given for row, given in others.items())
+    assert swapped({2: latents[2]}, seed=0) == {}
+
+
+def test_a_folder_of_stages_names_one(released):
+    with pytest.raises(UserError, match=f"such as {released}"):
+        load_for_decoding(Wanted(released.parent), [], find_schema)
+
+
+@pytest.mark.slow
+def test_a_lora_run_its_adapter_and_its_merged_export_reply_alike_on_any_ranks(tmp_path, tiny_qwen):
+    run, config = tmp_path / "run", write_project(tmp_path, tiny_qwen)
+    training = [
+        "latent.stage=3",
+        "latent.teacher_ema=true",
+        "lora.rank=4",
+        "train.max_steps=1",
+        "data.eval=null",
+    ]
+    command(1, "train", config, *training, f"output_dir={run}")
+    command(1, "export", run, tmp_path / "merged", "--merge")
+    options = ["--input", tmp_path / "eval.jsonl", "generate.max_tokens=5", "generate.force_latents=true"]
+    found = []
+    for ranks, model in ((2, run), (1, run / "final"), (1, tmp_path / "merged")):
+        report, latents = tmp_path / "out" / "report.json", tmp_path / "latents.safetensors"
+        command(
+            ranks,
+            "generate",
+            model,
+            *options,
+            "generate.temperature=1",
+            "--output",
+            report,
+            "--latents",
+            latents,
+        )
+        texts = [row["text"] for row in json.loads(report.read_text())["rows"]]
+        found.append((texts, torch.cat(list(load_file(latents).values()))))
+    assert found[0][1].shape[1:] == (3, 32)  # the size that it was trained with
+    assert all(text.startswith("<abs_vis_token></abs_vis_token>") for text in found[0][0])
+    for texts, latents in found[1:]:
+        assert texts == found[0][0]
+        assert_near(latents, found[0][1], 1e-5)
+
+
+@pytest.mark.slow
+def test_eval_scores_a_users_file_with_the_latents_zeroed_and_swapped(folder, rows, released):
+    picture, file = folder / "test/images/0_0.png", folder / "mine.jsonl"
+    (folder / "torn.png").write_bytes(picture.read_bytes()[:100])
+    options = ["generate.max_tokens=12", "generate.force_latents=true", "generate.latent_size=2"]
+    said = command(1, "generate", released, *options, "--prompt", "Which?", "--image", picture).splitlines()[
+        -1
+    ]
+    question = {"question": "Which?", "image": "test/images/0_0.png"}
+    right = {**question, "answer": ["no", said.removeprefix("<abs_vis_token></abs_vis_token>")], "id": "a"}
+    write_jsonl(file, [right, {**question, "image": "torn.png", "answer": 1}, *rows])
+
+    scoring = ["eval", released, "--answers", file, *options, "--json"]
+    output = command(2, *scoring)
+    report = json.loads(output[output.index('{\n  "version"') :])
+    scored, metrics = report["rows"], report["metrics"]
+    assert "torn.png cannot be read" in output
+    assert (report["left_out"], scored[0]["id"], scored[1]["expected"]) == (1, "a", ["red"])
+    assert (metrics["accuracy"], metrics["trigger_rate"], metrics["accuracy_zeroed"]) == (0.25, 1, 0)
+    for name in ("zeroed", "swapped"):
+        assert (
+            0
+            < metrics[f"changed_{name}"]
+            == np.mean([row[name]["answer"] != row["answer"] for row in scored])
+        )
+    assert [row["zeroed"] for row in scored] != [row["swapped"] for row in scored]
+    assert metrics["latent_rank"] > 1
+
+    write_jsonl(file, [right, question])
+    assert "mine.jsonl:2: the row needs an 'answer'" in failure(2, 1, *scoring)
+    assert "is named twice" in failure(2, 1, *scoring, "--output", file)
