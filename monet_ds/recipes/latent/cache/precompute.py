@@ -3,11 +3,10 @@
 Each rank holds a whole teacher, since under ZeRO-3 every latent would gather it again.
 """
 
-import json
 import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -16,27 +15,28 @@ from torch import Tensor
 from monet_ds import activity, distributed
 from monet_ds.data.order.dealing import deal_batches
 from monet_ds.data.prefetch import Prefetcher
-from monet_ds.data.rows import BrokenRow, DroppedRow
+from monet_ds.data.rows import BrokenRow
 from monet_ds.data.tensors import to_device
 from monet_ds.engine import building
 from monet_ds.engine.feeds import open_corpora
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.stopping import Stopped, StopRequests
 from monet_ds.errors import TrainingError, UserError
-from monet_ds.files import nearest_folder, write_text, writing
+from monet_ds.files import nearest_folder, writing
 from monet_ds.locking import FolderLock
 from monet_ds.progress import progress, say
 from monet_ds.rank_log import rank_log
 from monet_ds.recipes.latent.batch import TeacherBatch, stack_teachers
+from monet_ds.recipes.latent.cache.failures import Failures
 from monet_ds.recipes.latent.cache.monet_files import MonetFiles
 from monet_ds.recipes.latent.cache.rows import Row, RowSource, target_positions
-from monet_ds.recipes.latent.cache.store import FAILURES_FILE, LOCK_FILE
+from monet_ds.recipes.latent.cache.store import LOCK_FILE
 from monet_ds.recipes.latent.cache.writer import ShardWriter
 from monet_ds.recipes.latent.recipe import LatentRecipe
 from monet_ds.recipes.latent.teacher import Teacher
 from monet_ds.sizes import format_bytes
 
-_FAILURES_SHOWN, _FILES_A_ROUND, _BYTES_OF_BF16 = 10, 64, 2
+_FILES_A_ROUND, _BYTES_OF_BF16 = 64, 2
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class Precomputation:
         with distributed.slow_stage("opening the data", "load"):
             self._source = RowSource(open_corpora(self._config, recipe.reader), recipe.reader)
             self._rows = self._source.with_targets()
-        self._failures: dict[str, str] = {}
+        self._failures = Failures(self._rows)
         self._stops = StopRequests(RunFolder(self._config.run_dir).stop_file)
 
     def missing(self) -> list[Row]:
@@ -90,7 +90,7 @@ class Precomputation:
 
         def read(tasks: Sequence[Task]) -> Iterator[tuple[Row, Tensor]]:
             for task in tasks:
-                with self._noting_failure(task.row):
+                with self._failures.noting(task.row):
                     yield task.row, files.read(task.row.id.key, (layers, task.positions, width))
 
         say("Monet's files do not name their teacher, budget or masks. They are taken to match this config.")
@@ -102,7 +102,7 @@ class Precomputation:
     def give_to(self, files: MonetFiles) -> None:
         def write(tasks: Sequence[Task]) -> None:
             for task in tasks:
-                with self._noting_failure(task.row):
+                with self._failures.noting(task.row):
                     files.write(task.row.id.key, self.cache.read(task.row.id))
 
         def make_folder() -> set[str]:
@@ -114,8 +114,8 @@ class Precomputation:
         written = len(distributed.on_first_rank(make_folder))
         tasks = self._survey(self._rows, files.folder, _BYTES_OF_BF16, done=written)
         rounds = self._in_rounds(tasks, [1] * len(tasks), _FILES_A_ROUND)
-        self._work_through(rounds, len(rounds), write)
-        self._report_failures(files.folder)
+        self._work_through(rounds, len(rounds), write, nullcontext())
+        self._failures.report(files.folder)
         say(f"{files.folder} has Monet's file for each of the {len(tasks)} rows.")
 
     @contextmanager
@@ -127,7 +127,7 @@ class Precomputation:
             distributed.on_first_rank(self.cache.prepare)
             rank_log.open(folder / "logs" / f"rank-{distributed.rank()}.log")
             yield
-            self._report_failures(folder)
+            self._failures.report(folder)
         say(f"The teacher cache {folder} is complete, with {len(self._rows)} rows.")
 
     def _survey(self, rows: Sequence[Row], folder: Path, itemsize: int, done: int = 0) -> list[Task]:
@@ -135,7 +135,7 @@ class Precomputation:
         own, tasks = rows[distributed.rank() :: distributed.world_size()], []
         with distributed.failing_together(), progress("measuring row", len(own)) as show:
             for number, row in enumerate(own, 1):
-                with self._noting_failure(row):
+                with self._failures.noting(row):
                     fields = self._source.fields(row)
                     layout = self._reader.teacher_outline(*self._reader.parse(fields)).layout
                     positions = target_positions(fields, self._reader)
@@ -165,7 +165,7 @@ class Precomputation:
     def _load(self, tasks: Sequence[Task]) -> tuple[list[Task], TeacherBatch | None]:
         loaded = []
         for task in tasks:
-            with self._noting_failure(task.row):
+            with self._failures.noting(task.row):
                 outline = self._reader.teacher_outline(*self._reader.parse(self._source.fields(task.row)))
                 loaded.append((task, outline.layout, outline.pictures()))
         if not loaded:
@@ -187,82 +187,47 @@ class Precomputation:
     def _write(
         self, origin: str, rounds: Iterable[T], total: int, find: Callable[[T], Iterable[tuple[Row, Tensor]]]
     ) -> None:
+        writer = ShardWriter(self.cache, origin)
+
         def add(batch: T) -> None:
             for row, targets in find(batch):
-                if targets.isfinite().all():
+                with self._failures.noting(row):
+                    if not targets.isfinite().all():
+                        raise BrokenRow("its targets are not finite")
                     writer.add(row.id, targets)
-                else:
-                    self._failures[row.location] = "its targets are not finite"
 
-        with distributed.failing_together(), closing(ShardWriter(self.cache, origin)) as writer:
-            stopped = self._work_until_stopped(rounds, total, add)
-        self._raise_if(stopped)
+        self._work_through(rounds, total, add, closing(writer))
 
-    def _work_through(self, rounds: Iterable[T], total: int, work: Callable[[T], None]) -> None:
-        self._raise_if(self._work_until_stopped(rounds, total, work))
-
-    def _work_until_stopped(
-        self, rounds: Iterable[T], total: int, work: Callable[[T], None]
-    ) -> Stopped | None:
-        remaining = iter(rounds)
+    def _work_through(
+        self,
+        rounds: Iterable[T],
+        total: int,
+        work: Callable[[T], None],
+        saving: AbstractContextManager[object],
+    ) -> None:
+        """The ranks meet after each round, to fail or stop together. They then leave `saving`."""
+        remaining, stopped = iter(rounds), None
         with (
             self._stops.listening(),
-            activity.stage("precomputing", "step"),
-            progress("batch", total, 5) as show,
+            activity.stage("writing", "save"),
+            distributed.failing_together(),
+            saving,
         ):
-            for done in range(1, total + 1):
-                with distributed.failing_together(may_be_slow=False):
-                    work(next(remaining))
-                show(done)
-                try:
-                    if done < total:
-                        self._stops.check()
-                except Stopped as reason:
-                    return reason
-        return None
-
-    def _raise_if(self, stopped: Stopped | None) -> None:
+            try:
+                with activity.stage("precomputing", "step"), progress("batch", total, lines=5) as show:
+                    for done in range(1, total + 1):
+                        with distributed.failing_together(may_be_slow=False):
+                            work(next(remaining))
+                        show(done)
+                        if done < total:
+                            self._stops.check()
+            except Stopped as reason:
+                stopped = reason
         if stopped:
             self._stops.ask_to_be_requeued(stopped, has_advanced=True)
             self._stops.forget()
             raise TrainingError(
                 f"Stopped for {stopped}. What is done is saved, and the same command continues."
-            )
-
-    @contextmanager
-    def _noting_failure(self, row: Row) -> Iterator[None]:
-        try:
-            yield
-        except BrokenRow as error:
-            self._failures[row.location] = str(error)
-        except DroppedRow as reason:
-            self._failures[row.location] = f"the row has {reason}"
-
-    def _report_failures(self, folder: Path) -> None:
-        causes = {
-            place: cause
-            for own in distributed.from_every_rank(self._failures)
-            for place, cause in own.items()
-        }
-        failed = [
-            {"location": row.location, "key": row.id.key, "cause": causes[row.location]}
-            for row in self._rows
-            if row.location in causes
-        ]
-        listing = folder / FAILURES_FILE
-
-        def record() -> None:
-            with writing(listing):
-                listing.unlink(missing_ok=True)
-                if failed:
-                    write_text(listing, "".join(json.dumps(each) + "\n" for each in failed))
-
-        distributed.on_first_rank(record)
-        if failed:
-            lines = [f"{each['location']}: {each['cause']}" for each in failed[:_FAILURES_SHOWN]]
-            raise TrainingError(
-                "\n  ".join([f"{len(failed)} of {len(self._rows)} rows failed:", *lines])
-                + f"\n{listing} lists them all. The others are saved. Mend or remove these, and start again."
             )
 
 
