@@ -42,6 +42,7 @@ def size_of(folder):
         ("tiny-llada", ["lora=null", "ema={}"]),
         ("tiny-llada", ["deepspeed=zero2", "lora.rank=64"]),
         ("tiny-latent", []),
+        ("tiny-latent", ["latent.stage=3", "latent.teacher_ema=true"]),
     ],
 )
 def test_parameters_traffic_and_disk_are_those_of_a_real_run(tmp_path, preset, overrides):

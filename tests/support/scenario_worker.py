@@ -1,5 +1,6 @@
 """Trains a list of configs on these ranks. Beside each run it leaves the initial weights and notes."""
 
+import gc
 import json
 import sys
 from collections import Counter
@@ -75,6 +76,7 @@ observe(triton_loss, "cross_entropy", lambda: notes.update(triton_loss=1))
 observe(triton_align, "blend", lambda: notes.update(triton_align=1))
 observe(triton_pool, "pool", lambda: notes.update(triton_pool=1))
 
+gc.freeze()  # DeepSpeed collects garbage many times a run, and would go through every module each time
 distributed.start()
 for overrides in json.loads(sys.argv[-1]):
     with closing(rank_log):

@@ -14,6 +14,7 @@ from transformers import AutoProcessor
 from monet_ds.config.loader import load_config
 from monet_ds.engine.feeds import open_corpora
 from monet_ds.errors import UserError
+from monet_ds.planning.plan import plan_run
 from monet_ds.recipes.latent.cache import writer
 from monet_ds.recipes.latent.cache.identity import CacheIdentity
 from monet_ds.recipes.latent.cache.monet_files import MonetFiles
@@ -21,7 +22,7 @@ from monet_ds.recipes.latent.cache.precompute import Precomputation
 from monet_ds.recipes.latent.cache.store import RowId, TeacherCache
 from monet_ds.recipes.registry import build_recipe, find_schema
 from tests.recipes.latent import naive
-from tests.recipes.latent.scenarios import load_whole, write_project, write_trained_teacher
+from tests.recipes.latent.scenarios import SHAPES, load_whole, write_project, write_trained_teacher
 from tests.support.checkpoints import REFERENCE, edit_json
 from tests.support.numerics import assert_near
 from tests.support.ranks import Job, command, failure
@@ -117,6 +118,20 @@ def test_three_ranks_write_the_naive_teachers_states_and_say_their_size_first(co
 def test_a_stale_cache_is_refused(computed, override, cause):
     with pytest.raises(UserError, match=f"(?s)is stale.*{cause}"):
         computed.checked(override)
+
+
+@pytest.mark.parametrize("family", ["tiny_qwen", "tiny_qwen25"])
+def test_the_plan_knows_the_size_of_a_cache_that_does_not_exist_yet(computed, family, request):
+    model = request.getfixturevalue(family)
+    keys = [
+        f"model.path={model}",
+        f"latent.teacher_cache={computed.folder}/later",
+        "latent.train_vision=true",
+    ]
+    report = plan_run(load_config(computed.config, keys, find_schema), 1, 2, 2**36)
+    blocks, layers = sum(shape[1] for shape in SHAPES), 4 if family == "tiny_qwen" else 3
+    assert report["disk"]["teacher_cache"] == blocks * 3 * layers * 32 * 2
+    assert "teacher" not in report["parameters"]["frozen"]
 
 
 def test_what_the_targets_do_not_depend_on_may_change(project):

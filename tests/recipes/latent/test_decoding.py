@@ -1,7 +1,10 @@
 """Decoding, against the training rollout and against stock Transformers."""
 
 import json
+import shutil
+from functools import partial
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -249,3 +252,21 @@ def test_eval_scores_a_users_file_with_the_latents_zeroed_and_swapped(folder, ro
     write_jsonl(file, [right, question])
     assert "mine.jsonl:2: the row needs an 'answer'" in failure(2, 1, *scoring)
     assert "is named twice" in failure(2, 1, *scoring, "--output", file)
+
+
+@pytest.mark.slow
+def test_a_folder_inside_a_hub_model_loads_by_name(released, tmp_path):
+    """From the Hub client's own cache, as after a download."""
+    repository, commit = tmp_path / "models--lab--Monet-SFT", "0" * 40
+    shutil.copytree(released, repository / "snapshots" / commit / "stage3")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    asking = ["--prompt", "Which?", "generate.max_tokens=4"]
+    hooks = [partial(keep_hub_files_in, tmp_path)]
+    assert command(1, "generate", "lab/Monet-SFT/stage3", *asking, hooks=hooks) == command(
+        1, "generate", released, *asking
+    )
+
+
+def keep_hub_files_in(folder):
+    huggingface_hub.constants.HF_HUB_CACHE = str(folder)

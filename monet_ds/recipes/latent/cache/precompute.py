@@ -226,9 +226,7 @@ class Precomputation:
         if stopped:
             self._stops.ask_to_be_requeued(stopped, has_advanced=True)
             self._stops.forget()
-            raise TrainingError(
-                f"Stopped for {stopped}. What is done is saved, and the same command continues."
-            )
+            raise TrainingError(f"Stopped for {stopped}. The same command goes on from here.")
 
 
 def precompute(recipe: LatentRecipe, batch_tokens: int, source: Path | None, copy: Path | None) -> None:

@@ -20,6 +20,7 @@ from monet_ds.recipes.latent.diversity import measure_diversity
 from monet_ds.recipes.latent.recipe import LatentRecipe
 
 REPORT_VERSION = 1
+_MOST_BLOCKS_MEASURED = 1024
 
 Report = dict[str, Any]
 
@@ -63,7 +64,11 @@ def score_answers(recipe: LatentRecipe, wanted: Wanted, file: Path) -> Report:
         metrics[f"changed_{name}"] = _share(
             [not same_answer(row["answer"], again["answer"]) for row, again in pairs]
         )
-    if diversity := measure_diversity(torch.cat(list(latents.values()))) if latents else None:
+    if (
+        diversity := measure_diversity(torch.cat(list(latents.values()))[:_MOST_BLOCKS_MEASURED])
+        if latents
+        else None
+    ):
         metrics |= diversity._asdict()
     say(f"answers to {len(rows)} rows of {file}: {summarise(metrics)}")
     return report | {"file": str(file), "metrics": metrics, "rows": list(rows.values())}
@@ -82,6 +87,10 @@ def summarise(metrics: Mapping[str, float | None]) -> str:
 def _first_pass(
     recipe: LatentRecipe, wanted: Wanted, questions: Questions
 ) -> tuple[Replier, dict[int, Said], Report]:
+    if (stage := recipe.settings.stage) in (1, 2):
+        say(
+            f"This is a stage {stage} model. It was trained to be shown auxiliary images, and gets none here."
+        )
     replier = Replier(recipe, wanted, questions)
     said = replier.reply("batch", dict.fromkeys(range(len(questions.rows))))
     if cut := sum(not each.is_finished for each in said.values()):
