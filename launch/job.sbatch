@@ -58,4 +58,6 @@ wait "$step" || status=$?
 if [[ -e $MONET_DS_REQUEUE_FILE && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
+# A run that is stopped exits with 0, which must not release the jobs of a pipeline that wait for its result.
+[[ $status != 0 || -e ${MONET_DS_RESULT:-/} ]] || status=1
 exit "$status"

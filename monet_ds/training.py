@@ -46,7 +46,7 @@ def run_export(
     from monet_ds.engine.export import check_export, export_run
 
     check_export(wanted, out)
-    export_run(config, build_recipe(config), wanted, out, merge, precision)
+    export_run(config, build_recipe(config.without_teacher()), wanted, out, merge, precision)
 
 
 @contextmanager

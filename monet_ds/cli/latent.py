@@ -19,7 +19,6 @@ app = typer.Typer()
 def precompute(
     config: Config,
     overrides: Overrides = None,
-    batch_tokens: Annotated[int, typer.Option(min=1, help="The most in a batch, with padding.")] = 16384,
     from_monet: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Read Monet's .pt files instead of running the teacher."),
@@ -27,7 +26,7 @@ def precompute(
     to_monet: Annotated[Path | None, typer.Option(metavar="DIR", help="Write Monet's .pt files too.")] = None,
 ) -> None:
     """Write the teacher's targets to latent.teacher_cache, in one process or under deepspeed. It resumes."""
-    commands.run_precompute(load(config, overrides), batch_tokens, from_monet, to_monet)
+    commands.run_precompute(load(config, overrides), from_monet, to_monet)
 
 
 @app.command()

@@ -14,7 +14,7 @@ from monet_ds.cluster.forwarding import forwarded
 from monet_ds.cluster.handover import Command, hand_over, local_command
 from monet_ds.cluster.hostfile import Hosts, is_this_node, read_hostfile
 from monet_ds.cluster.over_ssh import DEFAULT_PORT, SshJob
-from monet_ds.cluster.variables import SIGNALS_FOLDER, STOP_REQUEST
+from monet_ds.cluster.variables import RESULT, SIGNALS_FOLDER, STOP_REQUEST
 from monet_ds.config.schema import LOGS_FOLDER, RunConfig
 from monet_ds.errors import UserError
 from monet_ds.files import writing
@@ -61,6 +61,8 @@ class Job(NamedTuple):
     models: Sequence[Path]
     """The folders of all that it loads, if they are known. It then needs no network."""
     is_smoke: bool = False
+    result: Path | None = None
+    """What exists once its work is done, if other jobs depend on that."""
 
 
 class Ending(NamedTuple):
@@ -123,6 +125,7 @@ class Launcher:
         environment = self._offline(job) | self._environment
         if self.allocation:
             logs = job.config.output_dir / LOGS_FOLDER
+            environment[RESULT] = str(job.result or "")
             return self.allocation.command(job.arguments, environment, logs, job.is_smoke, after)
         if over_ssh := self._over_ssh(job, folder):
             patience = job.config.timeouts.node

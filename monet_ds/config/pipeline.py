@@ -120,8 +120,22 @@ class Pipeline:
         origins = self._origins | {
             key[2:]: place for key, place in self._origins.items() if key[:2] == prefix
         }
-        for override in (*self._general, *self._own_overrides[name]):
+        for override in self._general:
             origins[apply_override(settings, override)] = f"override '{override}'"
+        own = copy.deepcopy(own)
+        for override in self._own_overrides[name]:
+            origins[apply_override(settings, override)] = f"override '{override}'"
+            apply_override(own, override)
+        latent = settings["latent"] if isinstance(settings.get("latent"), dict) else {}
+        if (links.start and "model" in own) or (links.teacher and latent.get("teacher")):
+            link, key = (
+                ("start", "model.path") if links.start and "model" in own else ("teacher", "latent.teacher")
+            )
+            raise UserError(
+                f"Stage {name} has both `{link}` and {key}. Keep one, or set stages.{name}.{link}=null."
+            )
+        if links.start and "pretrained" not in own:  # it would replace what the earlier stage has learnt
+            settings.pop("pretrained", None)
 
         def model(other: str) -> str:
             start = self.config(other, list(self.links), online=True).model if other in stand_ins else None
@@ -133,13 +147,15 @@ class Pipeline:
         if links.teacher:
             settings = merged({"latent": self._as_teacher(links.teacher)}, settings)
             linked["latent"] = {"teacher": model(links.teacher)}
-        # A debug run starts anew each time, and so would outdate its cache.
-        if links.cache and not online and not self.config(name, online=True).debug:
-            linked = merged(linked, {"latent": {"teacher_cache": str(self.output_dir / name / CACHE_FOLDER)}})
+        if links.cache or latent.get("teacher_cache"):
+            cache = latent.get("teacher_cache", str(self.output_dir / name / CACHE_FOLDER))
+            # A debug run starts anew each time, and so would outdate its cache.
+            is_online = online or self.config(name, online=True).debug
+            linked = merged(linked, {"latent": {"teacher_cache": None if is_online else cache}})
         try:
             config = build_config(merged(settings, linked), origins, self.path, [], self._find_schema)
             if links.teacher:
-                config.latent.check_teacher_size(self.config(links.teacher, online=True).latent.size)  # type: ignore[attr-defined]
+                config.latent.check_teacher(self.config(links.teacher, online=True).model_dump()["latent"])  # type: ignore[attr-defined]
         except UserError as error:
             raise UserError(f"In stage {name}:\n{error}") from error
         return config

@@ -174,6 +174,10 @@ class RunConfig(Section):
     def evaluates_ema(self) -> bool:
         return self.ema is not None and self.ema.evaluate
 
+    def without_teacher(self) -> Self:
+        """For the commands that need the trained model alone."""
+        return self
+
     @model_validator(mode="after")
     def _mode_has_rows(self) -> Self:
         data = self.data_in_use

@@ -1,6 +1,8 @@
 """Qwen3-VL and Qwen2.5-VL, driven in parts: the tower once, then the decoder as often as a recipe needs."""
 
 import re
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,3 +121,23 @@ def decode(
         output_hidden_states=all_layers,
         **deepstack,
     )
+
+
+def selected_states(
+    pretrained: Any,
+    inputs: DecoderInput,
+    mask: Tensor | None,
+    all_layers: bool,
+    select: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """What `select` makes of each state that `decode` would record, as [tokens, D]. None is kept whole."""
+    selected = [select(inputs.embeddings.flatten(0, 1))] if all_layers else []
+
+    def record(layer: Any, arguments: Any, output: Tensor) -> None:
+        selected.append(select(output.flatten(0, 1)))
+
+    with ExitStack() as hooks:
+        for layer in list(pretrained.model.language_model.layers)[:-1] if all_layers else ():
+            hooks.enter_context(layer.register_forward_hook(record))
+        last = decode(pretrained, inputs, mask).last_hidden_state
+    return torch.stack([*selected, select(last.flatten(0, 1))])

@@ -56,7 +56,7 @@ class PipelineRun:
         for number, step in enumerate(self.steps, 1):
             say(f"\n== Step {number} of {len(self.steps)}: {step.command} for stage {step.stage} ==")
             ending = self._launcher_of(step).run(step.job)
-            if ending.code or ending.was_stopped or (step.result and not step.result.exists()):
+            if ending.code or ending.was_stopped or (step.job.result and not step.job.result.exists()):
                 say(f"The pipeline has stopped in stage {step.stage}. The same command continues it.")
                 return ending.code
         return None

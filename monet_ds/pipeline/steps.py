@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from monet_ds.cluster.launcher import Job
 from monet_ds.cluster.preflight import check_run
+from monet_ds.config.changes import changed_settings
+from monet_ds.config.loader import load_config
 from monet_ds.config.pipeline import Pipeline
 from monet_ds.config.schema import RunConfig
 from monet_ds.engine.checkpoints import store
@@ -17,17 +19,16 @@ from monet_ds.files import read_json_object
 from monet_ds.progress import say
 from monet_ds.recipes.latent.cache.precompute import Precomputation
 from monet_ds.recipes.latent.cache.rows import RowSource
+from monet_ds.recipes.latent.cache.store import MANIFEST_FILE
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.decoding.questions import Questions
 from monet_ds.recipes.latent.recipe import LatentRecipe
-from monet_ds.recipes.registry import build_recipe
+from monet_ds.recipes.registry import build_recipe, find_schema
 
 
 class Step(NamedTuple):
     stage: str
     job: Job
-    result: Path | None
-    """What exists once it is done. `precompute` leaves that to the check of the training after it."""
 
     @property
     def command(self) -> str:
@@ -39,8 +40,15 @@ def answers_report(config: RunConfig) -> Path:
 
 
 def remaining_steps(pipeline: Pipeline, ranks: int, queued: bool) -> list[Step]:
-    for name in pipeline.links:  # a mistake in the last stage's keys should not wait for the others' data
-        pipeline.config(name)
+    # A mistake in the last stage's keys should not wait for the others' data.
+    configs = [pipeline.config(name) for name in pipeline.links]
+    caches = [
+        each.latent.teacher_cache for each in configs if isinstance(each, LatentRun) and each.latent.is_cached
+    ]
+    if len(set(caches)) < len(caches):
+        raise UserError(
+            "Two stages have one latent.teacher_cache. Set stages.NAME.latent.teacher_cache for each."
+        )
     steps: list[Step] = []
     for name in pipeline.links:
         say(f"== Checking stage {name} ==")
@@ -59,7 +67,8 @@ class _Stage:
             raise UserError(
                 f"Stage {name} has mode test, but a stage trains. Give it `answers` to be scored."
             )
-        if self._awaited and store.stored_steps(self._folder.checkpoints) and not self._config.debug:
+        is_begun = self._folder.final.exists() or store.stored_steps(self._folder.checkpoints)
+        if self._awaited and is_begun and not self._config.debug:
             raise UserError(
                 f"Stage {name} was trained on stage {self._awaited[0]}, which would now change. "
                 f"Undo that, remove {self._folder.path}, or choose another output_dir."
@@ -68,7 +77,9 @@ class _Stage:
 
     def steps(self, ranks: int, queued: bool) -> Iterator[Step]:
         pipeline, name, folder = self._pipeline, self._name, self._folder
-        trains = check_run(self._recipe.config, self._recipe, ranks, queued=queued, smoke=False)
+        trains = not self._is_finished_and_cleared() and check_run(
+            self._recipe.config, self._recipe, ranks, queued=queued, smoke=False
+        )
         if trains and self._needs_precomputing():
             yield self._step("precompute", None)
         if trains:
@@ -86,7 +97,27 @@ class _Stage:
     def _step(self, command: str, result: Path | None, *options: str) -> Step:
         path, models = self._pipeline.path.absolute(), [base.folder for base in self._recipe.bases.values()]
         arguments = [command, str(path), *options, *self._pipeline.overrides, f"stage={self._name}"]
-        return Step(self._name, Job(arguments, path, self._config, models), result)
+        return Step(self._name, Job(arguments, path, self._config, models, result=result))
+
+    def _is_finished_and_cleared(self) -> bool:
+        """Its checkpoints may have been removed, to make room. Only its settings can then be compared."""
+        folder, config = self._folder, self._config
+        if (
+            config.debug
+            or not (folder.exists and folder.final.exists())
+            or store.stored_steps(folder.checkpoints)
+        ):
+            return False
+        then = load_config(folder.config, [], find_schema).model_dump(mode="json")
+        changes = changed_settings(then, config.model_dump(mode="json"), config)
+        if changes and not config.checkpoint.allow_changes:
+            remedy = "Undo that, or keep its result regardless with checkpoint.allow_changes=true."
+            raise UserError(
+                "\n  ".join([f"Stage {self._name} has finished with other settings:", *changes.values()])
+                + f"\n{remedy}"
+            )
+        say(f"This stage has finished. Its weights are in {folder.final}.")
+        return True
 
     def _needs_precomputing(self) -> bool:
         config, recipe = self._config, self._recipe
@@ -94,6 +125,13 @@ class _Stage:
             isinstance(config, LatentRun) and isinstance(recipe, LatentRecipe) and config.latent.is_cached
         ):
             return False
+        cache = config.latent.teacher_cache
+        if (
+            cache
+            and (self._links.teacher or self._links.start) in self._awaited
+            and (cache / MANIFEST_FILE).exists()
+        ):
+            raise UserError(f"{cache} is of a teacher that is about to change. Remove it, or name another.")
         if self._awaited:
             RowSource(open_corpora(recipe.config, recipe.reader), recipe.reader).with_targets()  # their keys
             return True

@@ -48,6 +48,14 @@ def test_overrides_reach_all_stages_or_one_and_the_links_hold(paper, tmp_path):
     assert (third.latent.masks.hide_slots, third.latent.teacher_masks.hide_slots) == (False, True)
 
 
+def test_a_named_cache_wins_and_shared_pretrained_weights_do_not_undo_a_start(paper):
+    overrides = ["stages.stage2.latent.teacher_cache=null", "stages.stage3.latent.teacher_cache=/disk"]
+    pipeline = load_pipeline(paper, [*overrides, "pretrained.path=/weights"], find_schema)
+    configs = list(map(pipeline.config, pipeline.links))
+    assert [str(each.latent.teacher_cache) for each in configs] == ["None", "None", "/disk"]
+    assert [bool(each.pretrained) for each in configs] == [True, False, False]
+
+
 def test_one_stage_is_a_run_config_once_the_models_before_it_exist(paper, tmp_path):
     with pytest.raises(UserError, match="choose one with stage=NAME: warmup, stage2, stage3"):
         load_run_config(paper, [], find_schema)
@@ -77,6 +85,8 @@ def test_one_stage_is_a_run_config_once_the_models_before_it_exist(paper, tmp_pa
             r"yaml:\d+: stages.stage2.cache: Input should be a valid boolean",
         ),
         ("", "", ["stages.stage4.seed=1"], "Did you mean 'stage3'"),
+        ("", "", ["stages.stage3.model.path=a/b"], "both `start` and model.path"),
+        ("", "", ["latent.teacher=a/b"], "both `teacher` and latent.teacher"),
         ("", "", ["stages.stage3.output_dir=x"], "no output_dir of its own"),
     ],
 )

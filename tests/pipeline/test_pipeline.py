@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 
@@ -47,6 +48,16 @@ def test_it_picks_up_where_it_stopped_and_ends_with_the_scores(tmp_path, tiny_qw
     assert "trained on stage warmup, which would now change" in failure(
         2, 1, "pipeline", config, *options, *longer
     )
+
+    runs = tmp_path / "runs"
+    shutil.rmtree(runs / "warmup/checkpoints")
+    assert planned(config, *options) == []
+    assert "finished with other settings" in failure(2, 1, "pipeline", config, *options, "seed=1")
+    shutil.rmtree(runs / "two")
+    command(1, "export", runs / "three", tmp_path / "without-its-teacher")
+    for part in ("final", "checkpoints"):
+        shutil.rmtree(runs / "three" / part)
+    assert "a teacher that is about to change" in failure(2, 1, "pipeline", config, *options)
 
 
 def test_a_mistake_in_the_last_stage_shows_before_the_first_starts(tmp_path, tiny_qwen):

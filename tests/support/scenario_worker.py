@@ -46,7 +46,7 @@ def note_whole_elements(key, modules):
 def train(config):
     notes.clear()
     if config.recipe == "latent" and config.latent.is_cached:
-        precompute(build_recipe(config), 400, None, None)
+        precompute(build_recipe(config), None, None)
     recipe = build_recipe(config)
     loading[:] = [recipe.plan.skeleton.model]
     trainer = build_trainer(config, recipe)

@@ -17,13 +17,17 @@ def config(tmp_path, tiny_qwen):
     return write_pipeline(tmp_path, tiny_qwen, stages)
 
 
+def stop_at_once(config):
+    (stop := config.parent / "runs/warmup/STOP").parent.mkdir(parents=True)
+    stop.touch()
+
+
 def scored_step(config):
     return json.loads((config.parent / "runs/two/results/answers.json").read_text())["step"]
 
 
 def test_a_stopped_pipeline_goes_on_over_a_hostfile(login, hostfile, config):
-    (stop := config.parent / "runs/warmup/STOP").parent.mkdir(parents=True)
-    stop.touch()
+    stop_at_once(config)
     pipeline = ["python", "-m", "monet_ds", "pipeline", config]
     assert "The pipeline has stopped in stage warmup" in login.run(*pipeline)
     assert not (config.parent / "runs/two").exists()
@@ -35,11 +39,18 @@ def test_a_stopped_pipeline_goes_on_over_a_hostfile(login, hostfile, config):
 
 
 @pytest.mark.usefixtures("sbatch")
-def test_dependent_jobs_outlast_a_requeue(login, config):
+def test_dependent_jobs_end_with_a_stop_and_outlast_a_requeue(login, config):
     pipeline = ["python", "-m", "monet_ds", "pipeline", config, "--slurm", "--nodes", 2]
-    pipeline += ["stages.warmup.train.max_steps=30"]
-    submitted = re.findall(r"Submitted job (\d+).* will be (\S+)", login.run(*pipeline))
-    first, *_, last = jobs = [SlurmJob(login, number, Path(log)) for number, log in submitted]
+    pipeline += ["stages.warmup.train.max_steps=60"]
+
+    def submit():
+        submitted = re.findall(r"Submitted job (\d+).* will be (\S+)", login.run(*pipeline))
+        return [SlurmJob(login, number, Path(log)) for number, log in submitted]
+
+    stop_at_once(config)
+    assert [job.end()[0] for job in submit()] == ["FAILED", *["CANCELLED"] * 3]
+
+    first, *_, last = jobs = submit()
     assert len(jobs) == 4
     assert f"scancel {' '.join(job.number for job in jobs)}" in login.run(*pipeline, code=2)
 

@@ -12,14 +12,10 @@ from monet_ds.recipes.latent.config import LatentRun
 from monet_kernels import latent_alignment_loss
 
 
-def compared_states(output: Any) -> list[Tensor]:
-    """[tokens, D] for each layer that the decoder has recorded, or else for the last."""
-    return [layer.flatten(0, 1) for layer in output.hidden_states or [output.last_hidden_state]]
-
-
 def alignment_sum(output: Any, batch: LatentBatch, targets: Tensor | None, config: LatentRun) -> Tensor:
     """`targets` is None for rows without any. The sum then still has a graph, as ZeRO-3 needs."""
-    states, weights = compared_states(output), batch.aligned_weights
+    states = [layer.flatten(0, 1) for layer in output.hidden_states or [output.last_hidden_state]]
+    weights = batch.aligned_weights
     index = batch.aligned.flat(output.last_hidden_state.shape[1])
     if targets is None:
         targets = states[0].new_empty(len(states), 0, states[0].shape[1])

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 
 
-def run_precompute(config: RunConfig, batch_tokens: int, source: Path | None, copy: Path | None) -> None:
+def run_precompute(config: RunConfig, source: Path | None, copy: Path | None) -> None:
     if not isinstance(config, LatentRun):
         raise UserError(f"precompute is for the latent recipe's teacher, but recipe is {config.recipe}.")
     if not config.latent.alignment_weight:
@@ -33,7 +33,7 @@ def run_precompute(config: RunConfig, batch_tokens: int, source: Path | None, co
     with _latent_recipe(config) as recipe:
         from monet_ds.recipes.latent.cache.precompute import precompute
 
-        precompute(recipe, batch_tokens, source, copy)
+        precompute(recipe, source, copy)
 
 
 def run_generation(

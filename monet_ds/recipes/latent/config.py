@@ -1,5 +1,7 @@
 """The config of `recipe: latent`. docs/latent.md describes the keys."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -8,6 +10,7 @@ from monet_ds.config.data import DataSection
 from monet_ds.config.fields import LocalPath, ModelPath, Section, merged
 from monet_ds.config.schema import ModelSection, RunConfig
 from monet_ds.errors import UserError
+from monet_ds.recipes.latent.saved_settings import read_settings
 
 
 def _as_number(value: Any) -> Any:
@@ -84,6 +87,7 @@ class LatentSection(Section):
 
     teacher: ModelPath | None = None
     teacher_cache: LocalPath | None = None
+    teacher_batch_tokens: PositiveInt = 16384
     teacher_ema: bool = False
     teacher_stage: TeacherStage = 1
     teacher_masks: MaskSection = Field(default_factory=MaskSection)
@@ -105,11 +109,19 @@ class LatentSection(Section):
     def is_cached(self) -> bool:
         return bool(self.alignment_weight and self.teacher_cache)
 
-    def check_teacher_size(self, trained_with: int) -> None:
-        if self.alignment_weight and self.teacher and self.teacher_stage == 2 and trained_with != self.size:
+    def check_teacher(self, trained: Mapping[str, Any]) -> None:
+        """`trained` is what is known of the `latent` section that it was trained with."""
+        if not (self.alignment_weight and self.teacher and self.teacher_stage == 2):
+            return
+        if trained.get("stage") in (1, "plain"):
             raise UserError(
-                f"latent.size is {self.size}, but latent.teacher was trained with {trained_with} latents in "
-                "a block. They must agree."
+                f"latent.teacher is a model of stage {trained['stage']}, whose layout has no latent blocks. "
+                "Name the stage 2 model."
+            )
+        if trained.get("size", self.size) != self.size:
+            raise UserError(
+                f"latent.size is {self.size}, but latent.teacher was trained with {trained['size']} latents "
+                "in a block. They must agree."
             )
 
     @model_validator(mode="before")
@@ -120,9 +132,18 @@ class LatentSection(Section):
         stage = str(values.get("stage"))
         values = merged(_DEFAULTS.get(stage, {}), values)
         if stage == "3" and values["alignment"] in _NEED_TEACHER_BLOCKS:
-            # The teacher reads its rows as it was trained on them.
-            return {"teacher_stage": 2, "teacher_image_budget": {}, **values}
+            return {"teacher_stage": 2, **values}
         return values
+
+    @model_validator(mode="after")
+    def _teacher_reads_as_it_was_trained(self) -> Self:
+        if self.alignment_weight and self.teacher_stage == 2:
+            trained = read_settings(Path(self.teacher)) if self.teacher else {}
+            if self.teacher_image_budget is None and (trained or self.stage == 3):
+                self.teacher_image_budget = ImageBudgetSection.model_validate(trained.get("image_budget", {}))
+            if "teacher_masks" not in self.model_fields_set:
+                self.teacher_masks = MaskSection.model_validate(trained.get("masks", {}))
+        return self
 
     @model_validator(mode="after")
     def _suits_the_stage(self) -> Self:
@@ -172,9 +193,12 @@ class GenerateSection(Section):
 
 
 class LatentRun(RunConfig):
-    free_keys: ClassVar[tuple[str, ...]] = ("generate", "latent.teacher_cache")
+    free_keys: ClassVar[tuple[str, ...]] = ("generate", "latent.teacher_cache", "latent.teacher_batch_tokens")
 
     model: ModelSection
     data: ImageDataSection
     latent: LatentSection = Field(default_factory=LatentSection)
     generate: GenerateSection = Field(default_factory=GenerateSection)
+
+    def without_teacher(self) -> Self:
+        return self.model_copy(update={"latent": self.latent.model_copy(update={"alignment_weight": 0.0})})

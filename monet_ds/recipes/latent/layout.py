@@ -31,6 +31,8 @@ class Layout:
     """From an auxiliary image's first token through the token that opens its block."""
     in_observation: Tensor
     """From the opening tag up to the closing one, which is left out."""
+    is_observed: Tensor
+    """Those of them that all layouts have, which leaves out an image or block inside an observation."""
     is_supervised: Tensor
     """Whether the token is predicted from the one before it."""
 
@@ -43,7 +45,7 @@ class Layout:
 
     def aligned(self, alignment: Alignment) -> Tensor:
         """Where a student's states are compared with the targets."""
-        return {"observations": self.in_observation, "latent_ends": self.ends_block}.get(
+        return {"observations": self.is_observed, "latent_ends": self.ends_block}.get(
             alignment, self.block > 0
         )
 
@@ -105,6 +107,7 @@ def _annotate(
         return torch.isin(token_ids, torch.tensor(tokens))
 
     is_image = token_ids == ids.image_pad
+    in_observation = seen(ids.observation_start) > seen(ids.observation_end)
     return Layout(
         token_ids=token_ids,
         positions=positions,
@@ -114,6 +117,7 @@ def _annotate(
         block=seen(ids.block_start) * (token_ids == ids.slot),
         ends_block=token_ids == ids.block_end,
         in_lead_in=in_answer & is_any(ids.image_pad, ids.vision_end, ids.block_start) & (stage == 2),
-        in_observation=seen(ids.observation_start) > seen(ids.observation_end),
+        in_observation=in_observation,
+        is_observed=in_observation & ~is_any(*ids.image_markup, ids.block_start, ids.slot, ids.block_end),
         is_supervised=in_answer & ~is_any(*ids.unsupervised),
     )

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from monet_ds.config.fields import Section
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object, write_json, writing
-from monet_ds.recipes.latent.config import LatentSection
 
 FILE, FORMAT_VERSION = "latent_config.json", 1
 _SAVED = {"stage", "size", "image_budget", "masks", "train_vision"}
 
 
-def save_settings(settings: LatentSection, folder: Path) -> None:
+def save_settings(settings: Section, folder: Path) -> None:
     with writing(f"to {folder}"):
         write_json(folder / FILE, {"version": FORMAT_VERSION, **settings.model_dump(include=_SAVED)})
 

@@ -1,6 +1,7 @@
 """The teacher, whose states are the alignment's targets: frozen, or an average of the student."""
 
 import copy
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,14 +17,13 @@ from monet_ds.models.new_tokens import NewTokens
 from monet_ds.models.qwen_vl import (
     ImageFeatures,
     Images,
-    decode,
     encode_images,
     load_processor,
     merge_images,
     qwen_vl_skeleton,
+    selected_states,
 )
 from monet_ds.models.trainable import TrainableModel
-from monet_ds.recipes.latent.alignment import compared_states
 from monet_ds.recipes.latent.batch import TeacherBatch
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.rollout import roll_out
@@ -40,6 +40,7 @@ class TeacherPlan:
         self.checkpoint = checkpoint = (
             Checkpoint(settings.teacher) if settings.teacher else student.checkpoint
         )
+        settings.check_teacher(read_settings(checkpoint.folder))
         # `pretrained.path` may replace what the student holds frozen. A cache is computed without a student.
         is_students_start = settings.teacher_ema or (
             checkpoint.folder.samefile(student.checkpoint.folder)
@@ -55,7 +56,6 @@ class TeacherPlan:
         _check_same_shape(self.skeleton.model.config, student.model.config)
         if tokenizer.get_vocab() != student_tokenizer.get_vocab():
             raise UserError(f"latent.teacher: {checkpoint.source} has another tokenizer than model.path.")
-        settings.check_teacher_size(read_settings(checkpoint.folder).get("size", settings.size))
         del self.skeleton.model.lm_head
         if self.shares_vision:
             del self.skeleton.model.model.visual
@@ -104,14 +104,19 @@ class Teacher(nn.Module):
                 inputs = roll_out(pretrained, inputs, sequences, blocks, config.latent.size)
 
             length, all_layers = batch.read.end, config.latent.alignment_layers == "all"
-            mask = sequences.roles.replay_mask(length)
-            states = compared_states(decode(pretrained, inputs.first(length), mask, all_layers=all_layers))
-            index = batch.read.flat(length)
-            if config.latent.alignment == "pooled":
-                offsets = torch.tensor(batch.image_offsets)
-                return adaptive_latent_pool(states, index, offsets, config.latent.size, config.kernels)
-            index = index.to(embeddings.device, non_blocking=True)
-            return torch.stack([layer[index] for layer in states])
+            mask, select = sequences.roles.replay_mask(length), self._selection(batch, embeddings.device)
+            return selected_states(pretrained, inputs.first(length), mask, all_layers, select)
+
+    def _selection(self, batch: TeacherBatch, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """From one layer's states to its targets."""
+        config, index = self.plan.config, batch.read.flat(batch.read.end)
+        if config.latent.alignment == "pooled":
+            offsets = torch.tensor(batch.image_offsets)
+            return lambda states: adaptive_latent_pool(
+                [states], index, offsets, config.latent.size, config.kernels
+            )[0]
+        index = index.to(device, non_blocking=True)
+        return lambda states: states[index]
 
 
 def _check_same_shape(teacher: Any, student: Any) -> None:

@@ -19,6 +19,7 @@ from monet_ds.recipes.latent.cache import writer
 from monet_ds.recipes.latent.cache.identity import CacheIdentity
 from monet_ds.recipes.latent.cache.monet_files import MonetFiles
 from monet_ds.recipes.latent.cache.precompute import Precomputation
+from monet_ds.recipes.latent.cache.rows import identify_row
 from monet_ds.recipes.latent.cache.store import RowId, TeacherCache
 from monet_ds.recipes.registry import build_recipe, find_schema
 from tests.recipes.latent import naive
@@ -70,7 +71,7 @@ def computed(tmp_path_factory, tiny_qwen):
     write_project(project.folder, tiny_qwen)
     write_trained_teacher(project.folder / "teacher")
     project.output = command(
-        3, *project.precompute, "--batch-tokens", 200, "--to-monet", project.folder / "pt"
+        3, *project.precompute, "latent.teacher_batch_tokens=200", "--to-monet", project.folder / "pt"
     )
     return project
 
@@ -174,6 +175,27 @@ def test_changed_rows_and_damaged_shards_are_refused_and_then_computed_alone(pro
         project.checked()
 
 
+@pytest.mark.parametrize(("kind", "place"), [("JPEG", 30), ("JPEG", -9), ("PNG", -20), ("BMP", 20_000)])
+def test_an_image_that_changes_and_keeps_its_size_is_noticed(computed, tmp_path, kind, place):
+    path, reader = tmp_path / "noise", computed.recipe().reader
+    Image.effect_noise((400, 400), 90).save(path, kind)
+    row = {
+        "data": [
+            {"role": "user", "content": [{"type": "image", "image": str(path)}]},
+            {"role": "assistant", "content": "A"},
+        ]
+    }
+    before, content = identify_row(row, reader), bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+    assert identify_row(row, reader) != before
+
+
+def hide_the_manifest_from_rank_1():
+    if os.environ["RANK"] == "1":
+        TeacherCache.exists = False
+
+
 def end_after_two_shards(number):
     def write_and_end(cache, *arguments):
         write(cache, *arguments)
@@ -188,11 +210,13 @@ def end_after_two_shards(number):
 def test_it_resumes_on_other_ranks(project, computed, number, code):
     shutil.rmtree(project.cache)
     hooks = [partial(end_after_two_shards, number)]
-    assert Job(1, *project.precompute, "--batch-tokens", 1, hooks=hooks).wait().codes == [code]
+    assert Job(1, *project.precompute, "latent.teacher_batch_tokens=1", hooks=hooks).wait().codes == [code]
     done = len(list(project.cache.glob("shard-*.safetensors")))
     with pytest.raises(UserError, match=f"lacks {8 - done} of 8 rows"):
         project.checked()
-    assert f"{8 - done} of 8 rows are to do" in command(2, *project.precompute)
+    assert f"{8 - done} of 8 rows are to do" in command(
+        2, *project.precompute, hooks=[hide_the_manifest_from_rank_1]
+    )
     assert_same(project.targets(), computed.targets())
     assert not list(project.cache.glob("*.partial"))
 

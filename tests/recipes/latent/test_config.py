@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -63,12 +64,33 @@ def test_a_run_from_before_the_stages_resumes_and_may_gain_a_cache(tmp_path):
     assert changed_settings(then, now, config) == {}
 
 
-def test_teacher_latents_need_the_teachers_own_size(tmp_path, tiny_qwen):
-    (teacher := tmp_path / "teacher").mkdir()
-    for file in tiny_qwen.iterdir():
-        (teacher / file.name).symlink_to(file)
-    (teacher / "latent_config.json").write_text(json.dumps({"version": 1, "size": 5}))
-    with pytest.raises(UserError, match=r"latent\.size is 8, but latent\.teacher was trained with 5"):
-        build_recipe(
-            make_config(tmp_path, "latent", tiny_qwen, "latent.stage=3", f"latent.teacher={teacher}")
+@pytest.fixture
+def stage_3_with(tmp_path, tiny_qwen):
+    def configure(trained, *overrides):
+        (tmp_path / "teacher" / "latent_config.json").write_text(json.dumps({"version": 1, **trained}))
+        return make_config(
+            tmp_path, "latent", tiny_qwen, "latent.stage=3", f"latent.teacher={tmp_path}/teacher", *overrides
         )
+
+    shutil.copytree(tiny_qwen, tmp_path / "teacher")
+    return configure
+
+
+@pytest.mark.parametrize(
+    ("trained", "message"),
+    [
+        ({"size": 5}, "size is 8, but latent.teacher was trained with 5"),
+        ({"stage": 1}, "has no latent blocks"),
+    ],
+)
+def test_a_teacher_that_cannot_give_these_latents_is_refused(stage_3_with, trained, message):
+    with pytest.raises(UserError, match=message):
+        build_recipe(stage_3_with(trained))
+
+
+def test_a_teacher_reads_as_it_was_trained_unless_told_otherwise(stage_3_with):
+    trained = {"stage": 2, "image_budget": {"row_tokens": 9}, "masks": {"hide_slots": True}}
+    told = ["latent.teacher_masks={}", "latent.teacher_image_budget.row_tokens=7"]
+    for overrides, expected in (([], (9, True)), (told, (7, False))):
+        latent = stage_3_with(trained, *overrides).latent
+        assert (latent.teacher_budget.row_tokens, latent.teacher_masks.hide_slots) == expected

@@ -159,7 +159,7 @@ def test_a_forced_block_opens_the_reply_and_substitutes_are_what_is_fed(folder, 
         (["generate.temperature=0.5"], [25 / 38, 9 / 38, 4 / 38]),
         (["generate.temperature=1", "generate.top_k=2"], [5 / 8, 3 / 8, 0]),
         (["generate.temperature=1", "generate.top_p=0.45"], [1, 0, 0]),
-        ([], [1, 0, 0]),
+        (["generate.temperature=1e-40"], [1, 0, 0]),
     ],
 )
 def test_sampling_options_give_their_distributions(folder, tiny_qwen, options, shares):
@@ -263,9 +263,11 @@ def test_a_folder_inside_a_hub_model_loads_by_name(released, tmp_path):
     (repository / "refs/main").write_text(commit)
     asking = ["--prompt", "Which?", "generate.max_tokens=4"]
     hooks = [partial(keep_hub_files_in, tmp_path)]
-    assert command(1, "generate", "lab/Monet-SFT/stage3", *asking, hooks=hooks) == command(
-        1, "generate", released, *asking
+    by_name, by_path = (
+        command(1, "generate", model, *asking, hooks=hooks) for model in ("lab/Monet-SFT/stage3", released)
     )
+    assert "stage3 does not say how it was trained" in by_name
+    assert by_name.splitlines()[1:] == by_path.splitlines()[1:]
 
 
 def keep_hub_files_in(folder):

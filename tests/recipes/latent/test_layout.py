@@ -105,3 +105,17 @@ def test_the_processor_would_keep_the_final_sizes(image_processor, sizes):
 
 def test_min_tokens_enlarges_a_small_image(image_processor):
     assert final_sizes([(64, 64)], 1, ImageBudgetSection(min_tokens=16), image_processor) == [(128, 128)]
+
+
+@given(parts=st.lists(st.lists(st.sampled_from(["text", "look"]), max_size=3), min_size=1, max_size=4))
+def test_all_layouts_have_the_same_observed_tokens_wherever_the_images_stand(parts):
+    look = [*IDS.image_markup, IDS.block_start, IDS.block_end]
+    compact = list(IDS.answer_header)
+    for number, words in enumerate(parts):
+        tokens = [token for word in words for token in (look if word == "look" else [NAMES.index("text")])]
+        compact += tokens if number % 2 else [IDS.observation_start, *tokens, IDS.observation_end]
+    images = compact.count(IDS.image_pad)
+    layouts = [lay_out(compact, [(stage, 2)] * images, IDS, stage, 3) for stage in (1, 2, 3)]
+    first, second, third = (each.token_ids[each.aligned("observations")].tolist() for each in layouts)
+    assert first == second == third
+    assert len(first) == sum(1 + words.count("text") for words in parts[::2])

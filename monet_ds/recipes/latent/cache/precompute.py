@@ -61,13 +61,10 @@ class Precomputation:
         self._stops = StopRequests(RunFolder(self._config.run_dir).stop_file)
 
     def missing(self) -> list[Row]:
-        """As rank 0 sees the folder."""
-        with distributed.failing_together():
-            if self.cache.exists:
-                self.cache.open()
-        return distributed.from_first_rank([row for row in self._rows if row.id not in self.cache])
+        self.cache.open()
+        return [row for row in self._rows if row.id not in self.cache]
 
-    def compute(self, batch_tokens: int) -> None:
+    def compute(self) -> None:
         with self._filling():
             itemsize = building.DTYPES[building.choose_precision(self._config)].itemsize
             if not (tasks := self._survey(self.missing(), self.cache.folder, itemsize)):
@@ -75,7 +72,9 @@ class Precomputation:
             assert self._recipe.teacher_plan is not None
             with distributed.slow_stage("loading the teacher", "load"):
                 teacher = Teacher(self._recipe.teacher_plan, building.whole_placement(self._config), None)
-            rounds = self._in_rounds(tasks, [task.length for task in tasks], batch_tokens)
+            rounds = self._in_rounds(
+                tasks, [task.length for task in tasks], self._config.latent.teacher_batch_tokens
+            )
             data = self._config.data
             with closing(Prefetcher(iter(rounds), self._load, data.workers, data.prefetch)) as batches:
                 self._write("computed", batches, len(rounds), lambda batch: self._teach(teacher, *batch))
@@ -110,7 +109,8 @@ class Precomputation:
                 files.folder.mkdir(parents=True, exist_ok=True)
             return {path.name for path in files.folder.glob(files.pattern)}
 
-        self.missing()  # opens the shards that other ranks wrote
+        if self.missing():  # a network file system may take a while to show another node's files
+            raise TrainingError(f"Not all shards show in {self.cache.folder} yet. Run this again.")
         written = len(distributed.on_first_rank(make_folder))
         tasks = self._survey(self._rows, files.folder, _BYTES_OF_BF16, done=written)
         rounds = self._in_rounds(tasks, [1] * len(tasks), _FILES_A_ROUND)
@@ -229,9 +229,9 @@ class Precomputation:
             raise TrainingError(f"Stopped for {stopped}. The same command goes on from here.")
 
 
-def precompute(recipe: LatentRecipe, batch_tokens: int, source: Path | None, copy: Path | None) -> None:
+def precompute(recipe: LatentRecipe, source: Path | None, copy: Path | None) -> None:
     """`source` and `copy` are folders of Monet's files."""
     work = Precomputation(recipe)
-    work.take_from(MonetFiles(source, recipe.settings)) if source else work.compute(batch_tokens)
+    work.take_from(MonetFiles(source, recipe.settings)) if source else work.compute()
     if copy:
         work.give_to(MonetFiles(copy, recipe.settings))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,8 @@ from monet_ds.recipes.latent.cache.store import FAILURES_FILE, RowId, TeacherCac
 from monet_ds.recipes.latent.reader import LatentReader
 
 _UNFIT_FOR_A_FILE_NAME = re.compile(r"[/\\\x00-\x1f\ud800-\udfff]")
-_TAIL_BYTES, _ROWS_AT_ONCE, _ROWS_SAMPLED = 1024, 256, 256
+_COMPRESSED = (b"\xff\xd8", b"\x89PNG")
+_PIECE_BYTES, _ROWS_AT_ONCE, _ROWS_SAMPLED = 8192, 256, 256
 
 
 class Row(NamedTuple):
@@ -76,7 +78,7 @@ class RowSource:
 def identify_row(fields: Fields, reader: LatentReader) -> tuple[RowId, bool]:
     """And whether it has targets. A row without Monet's metadata goes by its content."""
     dialogue, paths = reader.parse(fields)
-    content = digest(fields["data"], list(map(_size_and_tail, paths)))
+    content = digest(fields["data"], list(map(_image_checksum, paths)))
     has_blocks = len(paths) > dialogue.question_images
     has_targets = dialogue.has_observation if reader.settings.alignment == "observations" else has_blocks
     return RowId(_name(fields) or content, content), has_targets
@@ -91,14 +93,22 @@ def _name(fields: Fields) -> str | None:
     return _UNFIT_FOR_A_FILE_NAME.sub(lambda match: f"%{ord(match[0]):02X}", "_".join(map(str, parts)))
 
 
-def _size_and_tail(image: Path) -> tuple[int, bytes] | None:
-    """Enough to notice another picture, since compression carries a change to the file's end."""
+def _image_checksum(image: Path) -> tuple[int, int] | None:
+    """Every start reads this of every image, so of a large JPEG or PNG it takes only some pieces.
+
+    Their compression carries a change of the pixels on to the file's end, and the rest is in the header.
+    """
     try:
         with image.open("rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            return size, os.pread(file.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+            size, content = os.fstat(file.fileno()).st_size, file.read(_PIECE_BYTES)
+            if size > 3 * _PIECE_BYTES and content.startswith(_COMPRESSED):
+                starts = (size // 2, size - _PIECE_BYTES)
+                content += b"".join(os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts)
+            else:
+                content += file.readall()
     except OSError:
         return None
+    return size, zlib.crc32(content)
 
 
 def require_complete(
@@ -108,15 +118,13 @@ def require_complete(
     remedy = (
         "Run `monet-ds precompute` on this config, or set latent.teacher_cache=null for an online teacher."
     )
-    with distributed.failing_together():
-        cache.check_usable()
-        if not cache.exists:
-            raise UserError(f"There is no teacher cache in {cache.folder}. {remedy}")
-        cache.open()
+    distributed.on_first_rank(cache.check_usable)
+    if not distributed.from_first_rank(cache.exists):
+        raise UserError(f"There is no teacher cache in {cache.folder}. {remedy}")
+    cache.open()
     rows = RowSource(corpora, reader).with_targets()
-    with distributed.failing_together():
-        if missing := [row for row in rows if row.id not in cache]:
-            raise UserError(f"{_describe_missing(cache, missing, len(rows))}\n{remedy}")
+    if missing := [row for row in rows if row.id not in cache]:
+        raise UserError(f"{_describe_missing(cache, missing, len(rows))}\n{remedy}")
     say(f"latent.teacher_cache: the targets of all {len(rows)} rows that have any")
 
     def read(fields: Fields) -> Tensor | None:

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from monet_ds import distributed
 from monet_ds.data.reader import digest
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import PARTIAL, read_json_object, staged, write_json, writing
@@ -76,21 +77,8 @@ class TeacherCache:
                 write_json(self._manifest, {"version": FORMAT_VERSION, **self.identity.model_dump()})
 
     def open(self) -> None:
-        self._stamp = self._check_manifest()
-        self._entries, self.damaged = {}, []
-        for shard in sorted(self.folder.glob(_SHARDS)):
-            try:
-                with safe_open(shard, "pt") as stored:
-                    notes = stored.metadata() or {}
-                rows = json.loads(notes["rows"]) if notes["manifest"] == self._stamp else None
-            except (SafetensorError, KeyError, ValueError):
-                rows = None
-            except OSError as error:
-                raise UserError(f"Cannot read {shard}: {error}.") from error
-            if rows is None:
-                self.damaged.append(shard)
-            for number, (key, content, checksum) in enumerate(rows or ()):
-                self._entries[RowId(key, content)] = _Entry(shard, str(number), checksum)
+        """Every rank must call this, and learns what rank 0 finds."""
+        self._stamp, self._entries, self.damaged = distributed.on_first_rank(self._list_shards)
 
     def read(self, row: RowId) -> Tensor:
         """[layers, positions, D]."""
@@ -114,6 +102,23 @@ class TeacherCache:
         path = self.folder / _SHARDS.replace("*", secrets.token_hex(8))
         with writing(path), staged(path) as partial:
             write_file({str(number): each for number, each in enumerate(rows.values())}, partial, notes)
+
+    def _list_shards(self) -> tuple[str, dict[RowId, _Entry], list[Path]]:
+        stamp, entries, damaged = self._check_manifest() if self.exists else "", {}, []
+        for shard in sorted(self.folder.glob(_SHARDS)):
+            try:
+                with safe_open(shard, "pt") as stored:
+                    notes = stored.metadata() or {}
+                rows = json.loads(notes["rows"]) if notes["manifest"] == stamp else None
+            except (SafetensorError, KeyError, ValueError):
+                rows = None
+            except OSError as error:
+                raise UserError(f"Cannot read {shard}: {error}.") from error
+            if rows is None:
+                damaged.append(shard)
+            for number, (key, content, checksum) in enumerate(rows or ()):
+                entries[RowId(key, content)] = _Entry(shard, str(number), checksum)
+        return stamp, entries, damaged
 
     def _is_unused(self) -> bool:
         return self.folder.is_dir() and all(

@@ -11,6 +11,7 @@ from monet_ds.config.stored_runs import MANIFEST_FILE, UNTRAINED, Wanted, load_r
 from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
+from monet_ds.progress import say
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.saved_settings import read_settings
 
@@ -32,9 +33,7 @@ def load_for_decoding(
         config, wanted = load_run(wanted, overrides, find_schema)
     if not isinstance(config, LatentRun):
         raise UserError(f"Only the latent recipe can generate, but this is a run of {config.recipe}.")
-    return config.model_copy(
-        update={"latent": config.latent.model_copy(update={"alignment_weight": 0})}
-    ), wanted
+    return config.without_teacher(), wanted
 
 
 def _is_model(path: Path) -> bool:
@@ -63,9 +62,12 @@ def _settings_of(path: Path) -> dict[str, Any]:
         from monet_ds.models.checkpoint import Checkpoint
 
         path = Checkpoint(source, fetch_weights=False).folder
+    if not (trained := read_settings(path)):
+        say(f"{source} does not say how it was trained. The defaults are stage 3's, with K = 8.")
+        trained = {"train_vision": "visual." in str(settings.get("lora"))}
     return settings | {
         "recipe": "latent",
-        "latent": {"stage": 3, **read_settings(path), "alignment_weight": 0},
+        "latent": {"stage": 3, **trained, "alignment_weight": 0},
         # A run must name these. Nothing is written there, and the rows come from the command.
         "mode": "test",
         "output_dir": str(Path.cwd()),

@@ -50,7 +50,7 @@ class Replier:
             self.weights.load_into(model)
         self._decoder = Decoder(model.student, self._outliner, config)
         self.latent_size, self._width = self._decoder.latent_size, recipe.target_shape[1]
-        self._failures = FailureTally(config.data.max_failed_rows, len(questions.rows), say, "is left out")
+        self._failures = FailureTally(len(questions.rows), len(questions.rows), say, "is left out")
 
     def reply(self, label: str, substitutes: Mapping[int, Tensor | None]) -> dict[int, Said]:
         """To the questions of these numbers, on every rank, but for those whose images fail."""

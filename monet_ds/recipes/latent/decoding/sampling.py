@@ -11,10 +11,13 @@ from monet_ds.errors import TrainingError
 from monet_ds.recipes.latent.config import GenerateSection
 from monet_ds.recipes.latent.tokens import END_TOKENS, TokenIds
 
+_COLDEST = 1e-5
+"""Dividing by less could overflow."""
+
 
 class Sampler:
     def __init__(self, settings: GenerateSection, tokenizer: Any, ids: TokenIds) -> None:
-        self._is_greedy, self._tokens = settings.temperature == 0, len(tokenizer)
+        self._is_greedy, self._tokens = settings.temperature < _COLDEST, len(tokenizer)
         added = tokenizer.get_added_vocab()
         self.ends = {tokenizer.eos_token_id, *(added[token] for token in END_TOKENS if token in added)}
         # No training has these as targets.
