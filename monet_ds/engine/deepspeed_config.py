@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from monet_ds.config.fields import SHIPPED_DEEPSPEED_NAME
+from monet_ds.config.fields import SHIPPED_DEEPSPEED_NAME, merged
 from monet_ds.config.schema import RunConfig, TrainSection
 from monet_ds.errors import UserError, suggestion
 from monet_ds.files import read_json_object, shipped_folder
@@ -29,7 +29,7 @@ def build_deepspeed_config(
     config: RunConfig, world_size: int, bf16: bool, any_ranks: bool = False
 ) -> dict[str, Any]:
     path = _find(config.deepspeed)
-    settings = _without_auto(_merge(read_json_object(path), config.deepspeed_overrides))
+    settings = _without_auto(merged(read_json_object(path), config.deepspeed_overrides))
     source = f"{path} with deepspeed_overrides" if config.deepspeed_overrides else str(path)
 
     train = config.train
@@ -45,7 +45,7 @@ def build_deepspeed_config(
     for key, (value, decided_by) in decided.items():
         _require(source, key, _lookup(settings, key), value, decided_by)
         section, _, name = key.rpartition(".")
-        settings = _merge(settings, {section: {name: value}} if section else {name: value})
+        settings = merged(settings, {section: {name: value}} if section else {name: value})
     settings["train_batch_size"] = passes * train.micro_batch_size * world_size  # as DeepSpeed counts it
     _check_optimizer(settings.pop("optimizer", {}), config, source)
     _check_scheduler(settings.pop("scheduler", {}), config, source)
@@ -65,7 +65,7 @@ def build_deepspeed_config(
     # DeepSpeed would otherwise add up and reduce gradients in bf16.
     in_fp32 = {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}
     # As plain data, since checkpoints pickle it.
-    return json.loads(json.dumps(_merge(in_fp32, settings), default=str))
+    return json.loads(json.dumps(merged(in_fp32, settings), default=str))
 
 
 def _check_optimizer(section: Any, config: RunConfig, source: str) -> None:
@@ -133,14 +133,6 @@ def _lookup(settings: Any, dotted_key: str) -> Any:
     for name in dotted_key.split("."):
         settings = settings.get(name) if isinstance(settings, dict) else None
     return settings
-
-
-def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in changes.items():
-        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if both_sections else value
-    return merged
 
 
 def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:

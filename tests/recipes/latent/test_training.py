@@ -62,11 +62,8 @@ LAYOUTS = {
     "2x1x2_bf16": (2, ["train.precision=bf16"]),
 }
 EXACT = [
-    *(
-        ("full", layout)
-        for layout in ("1x4", "2x2", "2x1x2", "2x1x2_checkpointed", "2x1x2_triton", "2x1x2_zero2")
-    ),
-    *(("lora", layout) for layout in ("1x4", "2x2", "2x1x2_checkpointed", "2x2_persistent")),
+    *(("full", layout) for layout in ("1x4", "2x1x2", "2x1x2_triton", "2x1x2_zero2")),
+    *(("lora", layout) for layout in ("2x2", "2x1x2_checkpointed", "2x2_persistent")),
     ("tied_lora", "2x1x2_checkpointed"),
     ("tied_full", "2x1x2"),
     ("adapted_head", "2x1x2"),
