@@ -131,7 +131,7 @@ def test_the_plan_knows_the_size_of_a_cache_that_does_not_exist_yet(computed, fa
     ]
     report = plan_run(load_config(computed.config, keys, find_schema), 1, 2, 2**36)
     blocks, layers = sum(shape[1] for shape in SHAPES), 4 if family == "tiny_qwen" else 3
-    assert report["disk"]["teacher_cache"] == blocks * 3 * layers * 32 * 2
+    assert report["disk"]["teacher_cache"] == blocks * 3 * layers * 32 * 4
     assert "teacher" not in report["parameters"]["frozen"]
 
 
