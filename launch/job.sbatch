@@ -56,6 +56,8 @@ while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # a signal inte
 wait "$step" || status=$?
 
 if [[ -e $MONET_DS_REQUEUE_FILE && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
+  trap : USR1 TERM
+  rm -rf "$MONET_DS_SIGNALS" # now, because requeueing signals every process of the job
   scontrol requeue "$SLURM_JOB_ID"
 fi
 # A run that is stopped exits with 0, which must not release the jobs of a pipeline that wait for its result.

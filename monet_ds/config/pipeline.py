@@ -103,6 +103,7 @@ class Pipeline:
         for override in self._general:
             apply_override(root, override)
         self.output_dir: Path = self._checked(_Root, root, ()).output_dir
+        self._built: dict[tuple[str, frozenset[str], bool], RunConfig] = {}
         self.links: dict[str, Links] = {}
         for name in self._stages:
             self.links[name] = self._links_of(name)
@@ -114,6 +115,13 @@ class Pipeline:
 
     def config(self, name: str, stand_ins: Sequence[str] = (), online: bool = False) -> RunConfig:
         """The stages in `stand_ins` are represented by the model that they start from."""
+        key = (name, frozenset(stand_ins), online)
+        if key not in self._built:  # a stage asks for each earlier one several times
+            self._built[key] = self._build(name, stand_ins, online)
+        return self._built[key]
+
+    def _written(self, name: str) -> tuple[dict[str, Any], dict[Key, str]]:
+        """A stage's settings without its links, and where each comes from."""
         links, prefix = self.links[name], (_STAGES, name)
         own = {key: value for key, value in self._stages[name].items() if key not in Links.model_fields}
         settings = copy.deepcopy(merged(self._shared, own))
@@ -126,8 +134,7 @@ class Pipeline:
         for override in self._own_overrides[name]:
             origins[apply_override(settings, override)] = f"override '{override}'"
             apply_override(own, override)
-        latent = settings["latent"] if isinstance(settings.get("latent"), dict) else {}
-        if (links.start and "model" in own) or (links.teacher and latent.get("teacher")):
+        if (links.start and "model" in own) or (links.teacher and _latent_of(settings).get("teacher")):
             link, key = (
                 ("start", "model.path") if links.start and "model" in own else ("teacher", "latent.teacher")
             )
@@ -136,6 +143,11 @@ class Pipeline:
             )
         if links.start and "pretrained" not in own:  # it would replace what the earlier stage has learnt
             settings.pop("pretrained", None)
+        return settings, origins
+
+    def _build(self, name: str, stand_ins: Sequence[str], online: bool) -> RunConfig:
+        links, (settings, origins) = self.links[name], self._written(name)
+        latent = _latent_of(settings)
 
         def model(other: str) -> str:
             start = self.config(other, list(self.links), online=True).model if other in stand_ins else None
@@ -212,3 +224,7 @@ class Pipeline:
             raise UserError(
                 f"{self._origins.get(key, self.path)}: {'.'.join(key)}: {details['msg']}."
             ) from error
+
+
+def _latent_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings["latent"] if isinstance(settings.get("latent"), dict) else {}
