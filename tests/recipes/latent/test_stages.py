@@ -52,7 +52,7 @@ LAYOUTS = {
     ),
 }
 PAIRS = [
-    *((model, "2x1x2") for model in MODELS if model not in ("stage3", "latent_ends", "positions")),
+    *((model, "2x1x2") for model in MODELS if model != "stage3"),
     ("positions", "2x2"),
     ("latent_ends", "2x2"),
     ("stage3", "2x1x2_checkpointed"),
