@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick test-cluster lint bench bench-step bench-plan bench-data
+.PHONY: setup demo test test-quick test-cluster lint bench bench-step bench-plan bench-data bench-lengths
 
 setup: $(INSTALLED)
 
@@ -41,3 +41,6 @@ bench-plan: setup
 
 bench-data: setup
 	$(BIN)/python -m monet_ds.benchmarks.stream $(ARGS)
+
+bench-lengths: setup
+	$(BIN)/python -m monet_ds.benchmarks.lengths $(ARGS)

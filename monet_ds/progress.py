@@ -7,12 +7,14 @@ from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
 
 from monet_ds import activity
 from monet_ds.environment import is_first_rank
 from monet_ds.rank_log import rank_log
-from monet_ds.terminal import Terminal
+from monet_ds.terminal import Terminal, printable
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -67,8 +69,19 @@ class _Reporter:
             finally:
                 self._bars.remove_task(task)
 
+    @contextmanager
+    def live_text(self) -> Iterator[Callable[[str], None] | None]:
+        """Yields `show(text)`, which replaces what it last showed. Without a terminal it yields None."""
+        if not (self._console.is_terminal and is_first_rank()):
+            yield None
+            return
+        with Live(console=self._console, transient=True, auto_refresh=False) as live:
+            yield lambda text: live.update(
+                Text(printable(text, "\n"), no_wrap=False, overflow="fold"), refresh=True
+            )
+
 
 _output, _errors = _Reporter(Terminal("stdout")), _Reporter(Terminal("stderr"))
-say, progress = _output.say, _output.progress
+say, progress, live_text = _output.say, _output.progress, _output.live_text
 side_progress = _errors.progress
 """On standard error, for work that also runs under `--json` or inside a user's program."""

@@ -8,6 +8,11 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, Literal
 
 
+def printable(text: str, kept: str = "") -> str:
+    """A row's or a model's text must not steer the terminal."""
+    return "".join(each if each.isprintable() or each in kept else repr(each)[1:-1] for each in text)
+
+
 class Unfailing(ABC):
     """Once its stream cannot be written, all output goes nowhere."""
 

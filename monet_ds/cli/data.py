@@ -64,14 +64,15 @@ def tokenize(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: OUTPUT_DIR/tokenized.")] = None,
 ) -> None:
-    """Pack plain text into rows of data.max_length tokens, for pre-training."""
+    """Pack plain text into rows of up to data.max_length tokens, for pre-training or transfer."""
     run = load(config, overrides, stand_ins=True)
     reader = _reader(run)
     from monet_ds.inspection.packing import pack_texts
 
     for file in pack_texts(run, reader, (out or run.output_dir / "tokenized").absolute()):
         print(f"{file.path}: {file.texts} texts, {file.tokens} tokens, {file.rows} rows")
-    print("Name these files in data.train and data.eval, and train with llada.objective=pretrain.")
+    objective = "flexmdm.objective=transfer" if run.recipe == "flexmdm" else "llada.objective=pretrain"
+    print(f"Name these files in data.train and data.eval, and train with {objective}.")
 
 
 def _reader(config: RunConfig) -> "RowReader":

@@ -7,11 +7,20 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from monet_ds.terminal import printable
+
 if TYPE_CHECKING:
     from monet_ds.data.reader import Span
 
 _MOST_EXAMPLES = 10
-_STYLES = {"context": "dim", "supervised": "green", "masked": "red", "latent": "magenta", "image": "blue"}
+_STYLES = {
+    "context": "dim",
+    "supervised": "green",
+    "masked": "red",
+    "absent": "yellow",
+    "latent": "magenta",
+    "image": "blue",
+}
 
 _console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
@@ -55,7 +64,7 @@ def _show_rows(name: str, report: Mapping[str, Any]) -> None:
 def _examples(examples: Sequence[Mapping[str, str]], count: int, with_messages: bool) -> list[str]:
     shown = [each["location"] + f": {each['message']}" * with_messages for each in examples[:_MOST_EXAMPLES]]
     more = [f"and {count - len(shown)} more"] * (count > len(shown))
-    return [f"    {_printable(line)}" for line in shown + more]
+    return [f"    {printable(line)}" for line in shown + more]
 
 
 def show_preview(location: str, spans: Sequence["Span"]) -> None:
@@ -71,8 +80,3 @@ def show_preview(location: str, spans: Sequence["Span"]) -> None:
             Text(f"{positions:>11}  {span.role:<10}  {weight:>8}  {span.text}", _STYLES[span.role])
         )
         start += span.tokens
-
-
-def _printable(text: str) -> str:
-    """A row's text must not steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

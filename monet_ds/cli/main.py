@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from monet_ds.cli import cluster, data, latent
+from monet_ds.cli import cluster, data, recipes
 from monet_ds.cli.arguments import Config, Ema, Overrides, Smoke, load, load_stored, only_the_report
 from monet_ds.cluster.variables import DIRECTORY
 from monet_ds.config.data import Split
@@ -20,8 +20,8 @@ from monet_ds.demo import run_demo
 from monet_ds.environment import is_first_rank
 from monet_ds.errors import UserError
 from monet_ds.presets.catalogue import PRESETS, write_preset
-from monet_ds.recipes.latent import commands
-from monet_ds.recipes.latent.decoding.model_config import load_for_decoding
+from monet_ds.recipes import commands
+from monet_ds.recipes.decoding.model_config import load_for_decoding
 from monet_ds.recipes.registry import find_schema
 from monet_ds.smoke import run_smoke
 from monet_ds.training import run_export, run_scoring, run_training
@@ -30,7 +30,7 @@ _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")
-app.add_typer(latent.app)
+app.add_typer(recipes.app)
 app.add_typer(cluster.app)
 
 
@@ -85,17 +85,28 @@ def evaluate(
     answers: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Generate answers to these rows, and score those.")
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="With --answers: write the JSON report here.")] = None,
+    likelihood: Annotated[
+        bool, typer.Option("--likelihood", help="Of a diffusion model: each row's, and a perplexity bound.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option(help="With --answers or --likelihood: write the JSON report here.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Score a run's held-out loss, or a run's or model's answers, in one process or under deepspeed."""
-    if (answers and split) or (output and not answers):
-        raise UserError("--output needs --answers, and --split does not go with it.")
+    """Score a run's held-out loss, or a run's or model's answers or likelihood, on one rank or several."""
+    if (answers and (split or likelihood)) or (output and not (answers or likelihood)):
+        raise UserError(
+            "--output needs --answers or --likelihood. --answers takes no --likelihood or --split."
+        )
     wanted = Wanted(run, checkpoint, ema)
     with only_the_report() if as_json else nullcontext():
         if answers:
             report = commands.run_answer_scoring(
                 *load_for_decoding(wanted, overrides or [], find_schema), answers, output
+            )
+        elif likelihood:
+            report = commands.run_likelihood(
+                *load_for_decoding(wanted, overrides or [], find_schema), split, output
             )
         else:
             report = run_scoring(*load_stored(wanted, overrides), split)
@@ -115,7 +126,10 @@ def export(
         Precision | None, typer.Option(help="Of trained tensors. Default: the run's.")
     ] = None,
 ) -> None:
-    """Write a run's weights as a PEFT adapter or a Transformers folder. It needs no GPU and no ranks."""
+    """Write a run's weights as a PEFT adapter or a whole model. It needs no GPU and no ranks.
+
+    A LLaDA keeps its own names and config, unless export.names=transformers.
+    """
     run_export(*load_stored(Wanted(run, checkpoint, ema), overrides), out.resolve(), merge, precision)
 
 

@@ -21,6 +21,7 @@ from monet_ds.config.fields import DataPaths, Fraction, LocalPath, Section, as_l
 UNNAMED = "train"
 """The name of a source that was given as bare paths."""
 DEFAULT_MODALITY = "default"
+OVERFIT_ROWS = 128
 
 Split = Literal["eval", "test"]
 
@@ -121,6 +122,12 @@ class DataSection(StreamSection):
     pretrain: Sources = {}
     warmup: Sources = {}
     max_length: PositiveInt = 4096
+    overfit: bool = False
+
+    @property
+    def scores_from_train(self) -> bool:
+        """Whether the rows that stand for `eval` come from `train`."""
+        return bool(self.holdout or self.overfit)
 
     def _names_rows(self) -> bool:
         return bool(self.train or self.file_list or self.pretrain or self.warmup or self.test)

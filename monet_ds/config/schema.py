@@ -24,6 +24,8 @@ Precision = Literal["fp32", "bf16"]
 Mode = Literal["train", "pretrain", "warmup", "test"]
 
 DEBUG_FOLDER, LOGS_FOLDER = "debug", "logs"
+ONE_DECAY = 0.5
+"""In cycles of a cosine."""
 
 
 class ModelSection(Section):
@@ -67,7 +69,17 @@ class OptimizerSection(Section):
 class ScheduleSection(Section):
     decay: Literal["constant", "linear", "cosine"] = "linear"
     warmup_steps: NonNegativeInt = 0
+    warmup_ratio: Fraction = 0.0
     min_ratio: float = Field(default=0.0, ge=0, le=1)
+    cycles: PositiveFloat = ONE_DECAY
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio both give the warm-up. Set one of them to 0")
+        if self.cycles != ONE_DECAY and self.decay != "cosine":
+            raise ValueError("schedule.cycles needs schedule.decay=cosine")
+        return self
 
 
 class CheckpointSection(Section):
@@ -188,7 +200,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _early_stopping_can_happen(self) -> Self:
-        is_evaluated = (self.data.eval or self.data.holdout) and (
+        is_evaluated = (self.data.eval or self.data.scores_from_train) and (
             self.train.eval_every or self.train.eval_every_epochs
         )
         if self.eval.patience and self.mode == "train" and not is_evaluated:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from monet_ds.data.index.fetch import RowFetcher
 from monet_ds.data.order.dealing import deal
 from monet_ds.data.order.planner import Plan
 from monet_ds.data.order.seeds import Purpose
+from monet_ds.data.reader import Seat
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, parse_row
 
 Decode = Callable[[Fields, np.random.Generator], Any]
@@ -50,6 +52,8 @@ class Loader:
     collate: Callable[[Sequence[Any]], Any] | None = None
     """With it, a batch holds micro-batches in place of rows."""
     noise: Purpose = Purpose.TRAINING_NOISE
+    decode_seated: Callable[..., Any] | None = None
+    """In place of `decode`."""
 
     def load(self, plan: Plan, plan_seconds: float, corpus: Corpus, fetcher: RowFetcher, seed: int) -> Batch:
         clock, index = [time.perf_counter()], corpus.index
@@ -61,9 +65,10 @@ class Loader:
 
         failures: dict[str, str] = {}
         if self.decode:
+            decoders = self._seated(plan, own, seed) or [self.decode] * len(own)
             for slot, place in enumerate(plan.places[own].tolist()):
                 rng = np.random.default_rng([seed, self.noise, place])
-                rows[slot] = decode_or_note(self.decode, rows[slot], rng, locations[slot], failures)
+                rows[slot] = decode_or_note(decoders[slot], rows[slot], rng, locations[slot], failures)
         clock.append(time.perf_counter())
 
         micro_batches = []
@@ -87,6 +92,17 @@ class Loader:
             _plan=plan,
             _seconds=dict(zip(STAGES, [plan_seconds, *np.diff(clock).tolist()], strict=True)),
         )
+
+    def _seated(self, plan: Plan, own: np.ndarray, seed: int) -> list[Decode]:
+        if self.decode_seated is None:
+            return []
+        rng = np.random.default_rng([seed, Purpose.BATCH_NOISE, self.noise, int(plan.places[0])])
+        numbers, shared_seed = rng.permutation(len(plan.rows)), int(rng.integers(2**63))
+        is_held_out = self.noise == Purpose.EVALUATION_NOISE
+        return [
+            partial(self.decode_seated, seat=Seat(number, len(numbers), shared_seed, is_held_out))
+            for number in numbers[own].tolist()
+        ]
 
 
 def decode_or_note(

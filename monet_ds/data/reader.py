@@ -9,7 +9,7 @@ import numpy as np
 
 from monet_ds.data.rows import Fields, Measure, canonical_json
 
-Role = Literal["context", "supervised", "masked", "latent", "image"]
+Role = Literal["context", "supervised", "masked", "absent", "latent", "image"]
 
 
 class Span(NamedTuple):
@@ -21,8 +21,21 @@ class Span(NamedTuple):
     text: str
 
 
+class Seat(NamedTuple):
+    """A row's place in its global batch, for noise that a step's rows share or divide among them."""
+
+    number: int
+    """Each of 0 to `rows - 1` goes to one row, at random."""
+    rows: int
+    shared_seed: int
+    is_held_out: bool
+
+
 class RowReader(Protocol):
-    """It needs no weights. Several threads call `decode` and `collate` at once."""
+    """It needs no weights. Several threads call `decode` and `collate` at once.
+
+    If it has `decode_seated(fields, rng, seat)`, the rows of a run's batches go there instead of to `decode`.
+    """
 
     @property
     def fingerprint(self) -> str:

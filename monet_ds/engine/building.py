@@ -97,7 +97,7 @@ def training_engine(config: RunConfig, recipe: Recipe, model: nn.Module, setting
     _check_groups(model, groups, recipe.group_names)
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     counts = (f"{name} {_count(parameters):,}" for name, parameters in {**groups, "frozen": frozen}.items())
-    say(f"parameters: {', '.join(counts)}")
+    say("\n".join([*recipe.start_notes, f"parameters: {', '.join(counts)}"]))
     optimizer = build_optimizer(groups, config.optimizer, offloads_optimizer(settings))
     return _engine(recipe, model, settings, optimizer)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from monet_ds.config.fields import SHIPPED_DEEPSPEED_NAME, merged
-from monet_ds.config.schema import RunConfig, TrainSection
+from monet_ds.config.schema import ONE_DECAY, RunConfig, TrainSection
 from monet_ds.errors import UserError, suggestion
 from monet_ds.files import read_json_object, shipped_folder
 
@@ -87,6 +87,11 @@ def _check_optimizer(section: Any, config: RunConfig, source: str) -> None:
 
 def _check_scheduler(section: Any, config: RunConfig, source: str) -> None:
     schedule = config.schedule
+    if section and (schedule.warmup_ratio or schedule.cycles != ONE_DECAY):
+        raise UserError(
+            f"{source} has a scheduler, which can follow neither schedule.warmup_ratio nor schedule.cycles. "
+            "Remove that section."
+        )
     _require(
         source, "scheduler.type", _lookup(section, "type"), _SCHEDULERS[schedule.decay], "schedule.decay"
     )

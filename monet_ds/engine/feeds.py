@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from monet_ds import distributed
-from monet_ds.config.data import UNNAMED, Split
+from monet_ds.config.data import OVERFIT_ROWS, UNNAMED, Split
 from monet_ds.config.schema import RunConfig
 from monet_ds.data.corpus import Corpus, open_held_out, open_training
 from monet_ds.data.loading import Loader
@@ -44,7 +44,7 @@ def open_feeds(
 
 def open_sets(config: RunConfig, reader: RowReader, split: Split) -> Sets:
     """The training rows are opened only if the set is held out from them."""
-    is_held_out = split == "eval" and config.data.holdout
+    is_held_out = split == "eval" and config.data.scores_from_train
     return _open_sets(config, reader, split, *_open_training(config, reader) if is_held_out else (None, None))
 
 
@@ -67,6 +67,10 @@ def _open_training(config: RunConfig, reader: RowReader) -> tuple[Corpus, Corpus
         corpus, held_out = (
             open_training(data, rule_of(config, reader)).announced(name, say).split(data.holdout)
         )
+    if data.overfit:
+        corpus = corpus.first(-(-OVERFIT_ROWS // len(corpus.sources)))
+        say(f"data.overfit: only {len(corpus)} of these rows are trained on, and they stand in for data.eval")
+        return corpus, corpus
     if held_out:
         say(f"data.holdout: {len(held_out)} of these rows are held out")
     return corpus, held_out
@@ -82,7 +86,7 @@ def _open_sets(
 ) -> Sets:
     data, corpora = config.data, {UNNAMED: held_out} if held_out and split == "eval" else {}
     with distributed.failing_together():
-        for name, source in sorted(getattr(data, split).items()):
+        for name, source in sorted({} if corpora else getattr(data, split).items()):
             alone = data.model_copy(update={split: {name: source}})
             label = f"data.{split}" + f".{name}" * (name != UNNAMED)
             corpora[name] = open_held_out(alone, split, rule_of(config, reader), training).announced(
@@ -105,7 +109,12 @@ def _limited(corpus: Corpus, config: RunConfig, longest_only: bool) -> Corpus:
 
 def _loader(reader: RowReader, micro_batch_size: int) -> Loader:
     return Loader(
-        distributed.rank(), distributed.world_size(), micro_batch_size, reader.decode, reader.collate
+        distributed.rank(),
+        distributed.world_size(),
+        micro_batch_size,
+        reader.decode,
+        reader.collate,
+        decode_seated=getattr(reader, "decode_seated", None),
     )
 
 

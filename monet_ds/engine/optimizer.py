@@ -68,10 +68,12 @@ def replay_cpu_steps(optimizer: Any, updates: int) -> None:
 
 def schedule_factor(schedule: ScheduleSection, step: int, total_steps: int) -> float:
     """The share of the peak rate that update `step`, counted from 1, uses. No update is wasted at 0."""
-    if step <= schedule.warmup_steps:
-        return step / schedule.warmup_steps
-    progress = (step - 1 - schedule.warmup_steps) / (total_steps - schedule.warmup_steps)
-    remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    warmup = schedule.warmup_steps or math.ceil(round(schedule.warmup_ratio * total_steps, 6))
+    if step <= warmup:
+        return step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
+    wave = (1 + math.cos(2 * math.pi * schedule.cycles * progress)) / 2
+    remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": wave}
     return schedule.min_ratio + (1 - schedule.min_ratio) * remaining[schedule.decay]
 
 

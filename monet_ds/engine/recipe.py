@@ -126,6 +126,9 @@ class Recipe(ABC):
     bases: Mapping[str, Checkpoint] = MappingProxyType({})
     """The pretrained models that the run reads again when it resumes, by the config key that names each."""
 
+    start_notes: Sequence[str] = ()
+    """Printed when training starts."""
+
     @classmethod
     def build_reader(cls, config: Any) -> RowReader:
         """For the commands that look at rows only."""
@@ -145,6 +148,10 @@ class Recipe(ABC):
     def footprint(self, model: Any, batch: Any) -> Footprint | None:
         """For `monet-ds plan`: the model is on the meta device, and the batch holds the longest row."""
         return None
+
+    def vet_pretrained(self, path: Path, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        """Those of `pretrained.path` that are to load, before the model is built. Every rank calls this."""
+        return stored
 
     def adopt_weights(self, model: Any, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
         """Tensors that are about to be loaded, under the model's own names."""

@@ -1,4 +1,4 @@
-"""Opening stored weights: a run's, one checkpoint's, or those of safetensors files. Every rank takes part."""
+"""Opening stored weights: a run's, one checkpoint's, or those of other files. Every rank takes part."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ from monet_ds.engine.weights import opened_on_first_rank
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
 from monet_ds.models.checkpoint import Checkpoint
-from monet_ds.models.weights import ADAPTER_FILE, Weight, open_weights
+from monet_ds.models.weights import ADAPTER_FILE, TORCH_FILE, Weight, open_torch_weights, open_weights
 from monet_ds.progress import say
 
 _UNSUPPORTED_LORA = ("use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
@@ -56,6 +56,7 @@ def open_pretrained(config: RunConfig, recipe: Recipe, wanted: Wanted | None = N
             check_same_base(config, recipe, source.saved)
         elif recipe.bases:
             distributed.on_first_rank(lambda: _check_adapter(config, recipe, source.path))
+        source = source._replace(weights=recipe.vet_pretrained(source.path, source.weights))
     except UserError as error:
         raise UserError(f"pretrained.path: {error}") from error
     return source
@@ -86,18 +87,19 @@ def _open(path: Path, choice: str, ema: bool, final_is_ema: bool) -> Source:
     path = run.final if is_run else path
     if ema != final_is_ema:
         raise UserError(f"{path} holds {'no' if ema else 'only the'} EMA, and there is no checkpoint.")
-    return Source(path, opened_on_first_rank(lambda: open_weights(_weight_files(path))), ema)
+    return Source(path, opened_on_first_rank(lambda: _open_files(path)), ema)
 
 
-def _weight_files(path: Path) -> list[Path]:
+def _open_files(path: Path) -> dict[str, Weight]:
     if path.is_file():
-        return [path]
+        return open_torch_weights(path) if path.suffix in (".bin", ".pt") else open_weights([path])
     if not path.is_dir():
         raise UserError(f"There is no file or folder at {path}.")
-    files = sorted([*path.glob("model*.safetensors"), *path.glob(ADAPTER_FILE)])
-    if not files:
-        raise UserError(f"{path} holds no run, no model*.safetensors and no {ADAPTER_FILE}.")
-    return files
+    if files := sorted([*path.glob("model*.safetensors"), *path.glob(ADAPTER_FILE)]):
+        return open_weights(files)
+    if (path / TORCH_FILE).is_file():
+        return open_torch_weights(path / TORCH_FILE)
+    raise UserError(f"{path} holds no run, no model*.safetensors, no {ADAPTER_FILE} and no {TORCH_FILE}.")
 
 
 def _check_lora(config: RunConfig, path: Path, stored: Mapping[str, Any] | None) -> None:

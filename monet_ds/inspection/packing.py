@@ -1,4 +1,4 @@
-"""`monet-ds data tokenize`: texts joined end to end, and cut into rows of `data.max_length` tokens."""
+"""`monet-ds data tokenize`: texts as rows of up to `data.max_length` tokens."""
 
 import itertools
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _BYTES_A_TASK = 2**20
 
 @runtime_checkable
 class DocumentReader(Protocol):
-    """A recipe that can pre-train."""
+    """A recipe that can pre-train. Its texts are joined end to end, unless it has `split_document`."""
 
     fingerprint: str
     packed: PackedRows
@@ -47,7 +47,9 @@ class PackedFile(NamedTuple):
 def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFile]:
     """Writes `train/SOURCE.jsonl`, and `eval/SOURCE.jsonl` for held-out texts."""
     if not isinstance(reader, DocumentReader):
-        raise UserError(f"The {config.recipe} recipe does not pre-train on plain text. Use a llada config.")
+        raise UserError(
+            f"The {config.recipe} recipe does not pre-train on plain text. Use a llada or flexmdm config."
+        )
     if not is_vacant(out):
         raise UserError(f"{out} already exists. Choose another folder with --out, or remove it.")
     data = config.data_in_use.model_copy(update={"eval": config.data.eval})
@@ -67,23 +69,25 @@ def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFi
                     assert corpus is not None
                     name = Path(folder, f"{quote(source.name, safe='')}.jsonl")
                     if texts := len(corpus.rows_of(number)):
-                        chunks = _tokens(corpus, number, reader, data.index_workers or default_workers())
-                        tokens = _write_rows(partial / name, chunks, data.max_length, reader.packed)
-                        written.append(PackedFile(out / name, texts, tokens, -(-tokens // data.max_length)))
+                        documents = _tokens(corpus, number, reader, data.index_workers or default_workers())
+                        sizes = _write_rows(
+                            partial / name, _as_rows(documents, reader, data.max_length), reader.packed
+                        )
+                        written.append(PackedFile(out / name, texts, *sizes))
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}.") from error
     return written
 
 
 def _tokens(corpus: Corpus, source: int, reader: DocumentReader, workers: int) -> Iterator[np.ndarray]:
+    """Of each text."""
     rows, fetcher = corpus.rows_of(source), RowFetcher(corpus.index)
     task_of = corpus.index.records["size"][rows].cumsum() // _BYTES_A_TASK
     tasks = np.split(rows, np.flatnonzero(np.diff(task_of)) + 1)
 
-    def tokenize(number: int) -> np.ndarray:
+    def tokenize(number: int) -> list[np.ndarray]:
         texts = fetcher.fetch(tasks[number])
-        documents = (reader.document_tokens(parse_row(text)) for text in texts)
-        return np.fromiter(itertools.chain.from_iterable(documents), np.uint32)
+        return [np.array(reader.document_tokens(parse_row(text)), np.uint32) for text in texts]
 
     label = f"tokenising {corpus.sources[source].name}"
     with (
@@ -91,20 +95,26 @@ def _tokens(corpus: Corpus, source: int, reader: DocumentReader, workers: int) -
         closing(in_parallel(tokenize, len(tasks), workers)) as chunks,
     ):
         for done, chunk in zip(itertools.accumulate(map(len, tasks)), chunks, strict=True):
-            yield chunk
+            yield from chunk
             show(done)
 
 
-def _write_rows(path: Path, chunks: Iterator[np.ndarray], length: int, packed: PackedRows) -> int:
-    """The last row may be short, so that no token is lost. Returns the number of tokens."""
+def _as_rows(documents: Iterator[np.ndarray], reader: DocumentReader, length: int) -> Iterator[list[int]]:
+    """The last row of joined texts may be short, so that no token is lost."""
+    if split := getattr(reader, "split_document", None):
+        yield from (piece for document in documents for piece in split(document.tolist()))
+        return
+    tokens = itertools.chain.from_iterable(document.tolist() for document in documents)
+    while row := list(itertools.islice(tokens, length)):
+        yield row
+
+
+def _write_rows(path: Path, rows: Iterator[list[int]], packed: PackedRows) -> tuple[int, int]:
+    """Returns the numbers of tokens and of rows."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    rest, tokens = np.empty(0, np.uint32), 0
+    tokens = count = 0
     with path.open("w", encoding="utf-8") as file:
-        for chunk in chunks:
-            tokens += len(chunk)
-            rest = np.concatenate([rest, chunk])
-            whole, rest = np.split(rest, [len(rest) // length * length])
-            file.writelines(map(packed.pack, whole.reshape(-1, length).tolist()))
-        if len(rest):
-            file.write(packed.pack(rest.tolist()))
-    return tokens
+        for row in rows:
+            file.write(packed.pack(row))
+            tokens, count = tokens + len(row), count + 1
+    return tokens, count

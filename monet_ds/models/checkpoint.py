@@ -13,7 +13,7 @@ from safetensors import safe_open
 from monet_ds.data.reader import digest
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
-from monet_ds.models.weights import INDEX_FILE, WEIGHTS_FILE, Weight, open_weights
+from monet_ds.models.weights import ADDITIONS_FILE, INDEX_FILE, WEIGHTS_FILE, Weight, open_weights
 
 _DESCRIBING_FILES = (
     "config.json",
@@ -70,7 +70,7 @@ class Checkpoint:
     def fingerprint(self) -> dict[str, str]:
         """A hash for each part. Of the weights it reads each tensor's first, middle and last row only."""
         samples = {}
-        for file in self._weight_files():
+        for file in [*self._weight_files(), *self.folder.glob(ADDITIONS_FILE)]:
             with safe_open(file, "pt") as stored:
                 for name in stored.keys():  # noqa: SIM118 (not a dict)
                     tensor = stored.get_slice(name)

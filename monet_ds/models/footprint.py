@@ -1,7 +1,8 @@
 """What one row costs in training, from running a model's real layers on the meta device."""
 
+import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,26 +52,29 @@ def embedding_gathers(decoder: Any) -> list[tuple[nn.Module, int]]:
     return [(decoder.embed_tokens, 1 + decoder.embed_tokens.weight.requires_grad)]
 
 
-def trace_decoder(decoder: Any, length: int) -> Stack:
+def trace_decoder(decoder: Any, length: int, run: Callable[..., Tensor] = operator.call) -> Stack:
+    """`run` takes a layer and the layer's arguments."""
     layer, config = decoder.layers[0], decoder.config
     like = decoder.norm.weight.detach()
     angles = like.new_empty(1, length, layer.self_attn.head_dim)
     mask = like.new_empty(1, 1, length, length, dtype=torch.bool)
     hidden = like.new_empty(1, length, config.hidden_size)
-    return _trace(decoder.layers, hidden, position_embeddings=(angles, angles), attention_mask=mask)
+    return _trace(decoder.layers, run, hidden, position_embeddings=(angles, angles), attention_mask=mask)
 
 
 def trace_tower(tower: Any, patches: int) -> Stack:
     config, like = tower.config, tower.patch_embed.proj.weight.detach()
     angles = like.new_empty(patches, config.hidden_size // config.num_heads, dtype=torch.float32)
     hidden, bounds = like.new_empty(patches, config.hidden_size), torch.tensor([0, patches], device="cpu")
-    return _trace(tower.blocks, hidden, position_embeddings=(angles, angles), cu_seqlens=bounds)
+    return _trace(
+        tower.blocks, operator.call, hidden, position_embeddings=(angles, angles), cu_seqlens=bounds
+    )
 
 
-def _trace(layers: Any, hidden: Tensor, **arguments: Any) -> Stack:
+def _trace(layers: Any, run: Callable[..., Tensor], hidden: Tensor, **arguments: Any) -> Stack:
     layer = layers[0].train()
     with Tally("meta") as tally, _FusedAttention():
-        output = layer(hidden.requires_grad_().clone(), **arguments)
+        output = run(layer, hidden.requires_grad_().clone(), **arguments)
         kept = tally.held - output.nbytes
         torch.autograd.grad(output, hidden, torch.empty_like(output))
     return Stack(len(layers), hidden.nbytes, kept, tally.peak)

@@ -4,36 +4,32 @@ LLaDA (Nie et al., 2025, arXiv:2502.09992) is a Llama under other names, so its 
 """
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
-from monet_ds.errors import UserError
+from monet_ds.errors import UserError, some
 from monet_ds.files import read_json_object
 from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.models.llada_names import llama_name
 from monet_ds.models.loading import Placement, Skeleton, reading
+from monet_ds.models.lora import PEFT_PREFIX
 from monet_ds.models.new_tokens import NewTokens
+from monet_ds.models.weights import ADAPTER_FILE, open_weights
 
 __all__ = ["load_llada"]
 
 MODEL_TYPES = ("llada", "llama", "qwen2", "qwen3")
 
-_OUTER_LAYERS = {"wte": "model.embed_tokens", "ln_f": "model.norm", "ff_out": "lm_head"}
-_BLOCK_LAYERS = {
-    "attn_norm": "input_layernorm",
-    "q_proj": "self_attn.q_proj",
-    "k_proj": "self_attn.k_proj",
-    "v_proj": "self_attn.v_proj",
-    "attn_out": "self_attn.o_proj",
-    "ff_norm": "post_attention_layernorm",
-    "ff_proj": "mlp.gate_proj",
-    "up_proj": "mlp.up_proj",
-    "ff_out": "mlp.down_proj",
-}
-_STORED_NAME = re.compile(r"model\.transformer\.(?:blocks\.(\d+)\.)?(\w+)\.weight")
+# LLaDA's chat template ends by opening an answer, even after a finished dialogue.
+_STRAY_HEADER = re.compile(
+    r"""\{\{-? *(['"])<\|start_header_id\|>assistant<\|end_header_id\|>(\\n|\n)*\1 *-?\}\}\s*$"""
+)
+_BY_LAYER_NAME = ("rank_pattern", "alpha_pattern", "modules_to_save")
 
 # LLaDA's config can describe networks that are no Llama. Loading one would give wrong logits.
 _LLAMA_SETTINGS = {
@@ -62,7 +58,7 @@ _MUST_BE_OFF = (
 def load_llada(path: str | Path, dtype: torch.dtype = torch.float32) -> Any:
     """Load a LLaDA, Llama or Qwen checkpoint as a bidirectional Transformers model, on the CPU.
 
-    `path` may also be a LoRA run's `final` folder, which gives its base with the adapter attached.
+    `path` may also be a LoRA adapter under Llama's names or LLaDA's, which is then attached to its base.
     `model(input_ids=..., attention_mask=...).logits[:, i]` predicts token i: there is no shift.
     """
     placement, adapter_file = Placement(dtype, torch.device("cpu")), Path(path) / "adapter_config.json"
@@ -77,7 +73,10 @@ def load_llada(path: str | Path, dtype: torch.dtype = torch.float32) -> Any:
         # This grows the tables as training did. The adapter then replaces the tokens' rows.
         ids = next(iter(indices.values())) if isinstance(indices, dict) else indices
         new_tokens = NewTokens(tuple(ids), len(load_tokenizer(base)), seed=0)
-    return PeftModel.from_pretrained(bidirectional_skeleton(base, new_tokens).load(placement), path).eval()
+    model = bidirectional_skeleton(base, new_tokens).load(placement)
+    if new_tokens and getattr(model.config, "mask_token_id", None) is None:
+        model.config.mask_token_id = new_tokens.ids[0]
+    return _attach(model, Path(path)).eval()
 
 
 def bidirectional_skeleton(checkpoint: Checkpoint, new_tokens: NewTokens | None = None) -> Skeleton:
@@ -89,7 +88,7 @@ def bidirectional_skeleton(checkpoint: Checkpoint, new_tokens: NewTokens | None 
             config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     config.is_causal, config.use_cache = False, False
     model_class = AutoModelForCausalLM._model_mapping[type(config)]
-    return Skeleton(model_class, config, checkpoint, new_tokens, llama_name if is_llada else str)
+    return Skeleton(model_class, config, checkpoint, new_tokens, llama_name)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -101,17 +100,35 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     with reading("tokenizer", checkpoint):
         # AutoTokenizer would read LLaDA's config first, and ask to run its code.
         loader = PreTrainedTokenizerFast if is_llada else AutoTokenizer
-        return loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        tokenizer = loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    tokenizer.chat_template = _corrected(tokenizer.chat_template)
+    return tokenizer
 
 
-def llama_name(stored_name: str) -> str:
-    if match := _STORED_NAME.fullmatch(stored_name):
-        block, layer = match.groups()
-        if block is None and layer in _OUTER_LAYERS:
-            return f"{_OUTER_LAYERS[layer]}.weight"
-        if block is not None and layer in _BLOCK_LAYERS:
-            return f"model.layers.{block}.{_BLOCK_LAYERS[layer]}.weight"
-    return stored_name
+def _corrected(template: Any) -> Any:
+    if not isinstance(template, str):
+        return template
+    return _STRAY_HEADER.sub(
+        lambda header: f"{{% if add_generation_prompt %}}{header[0]}{{% endif %}}", template
+    )
+
+
+def _attach(model: Any, folder: Path) -> PeftModel:
+    stored = open_weights([folder / ADAPTER_FILE])
+    names = {name: llama_name(name.removeprefix(PEFT_PREFIX)) for name in stored}
+    if all(name.endswith(own) for name, own in names.items()):
+        return PeftModel.from_pretrained(model, folder)
+
+    config = LoraConfig.from_pretrained(str(folder))
+    if used := [key for key in _BY_LAYER_NAME if getattr(config, key)]:
+        raise UserError(f"The adapter in {folder} sets {used[0]} under LLaDA's names. Merge it with PEFT.")
+    layers = {own.partition(".lora_A.")[0] for own in names.values() if ".lora_A." in own}
+    config = replace(config, target_modules=sorted(layers), layers_to_transform=None, layers_pattern=None)
+    adapted = PeftModel(model, config)
+    tensors = {PEFT_PREFIX + own: stored[name].read() for name, own in names.items()}
+    if surplus := set_peft_model_state_dict(adapted, tensors).unexpected_keys:
+        raise UserError(f"The adapter in {folder} holds {some(surplus)}, for which its base has no place.")
+    return adapted
 
 
 def _as_llama_config(checkpoint: Checkpoint) -> LlamaConfig:

@@ -1,7 +1,8 @@
 """Choosing the layers that get adapters, and attaching PEFT's."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,29 +15,45 @@ from monet_ds.errors import UserError, suggestion
 
 ADAPTER = "default"
 ALL_LINEAR = "all-linear"
+PEFT_PREFIX = "base_model.model."
 
 
-def resolve_targets(model: Any, targets: Sequence[str], frozen: nn.Module | None) -> list[str]:
-    """The full names of the linear layers that `targets` name by their ending, outside `frozen`."""
+def resolve_targets(
+    model: Any, targets: Sequence[str], frozen: nn.Module | None, alias: Callable[[str], str] = str
+) -> dict[str, list[str]]:
+    """For each target, the linear layers outside `frozen` whose name or `alias` ends with it."""
     excluded = set(frozen.modules()) if frozen is not None else set()
     linear = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) and module not in excluded
     }
-    chosen: set[str] = set()
+    spellings = {name: (f".{name}", f".{alias(name)}") for name in linear}
+    chosen = {}
     for target in targets:
         if target == ALL_LINEAR:
             hits = [name for name, module in linear.items() if module is not model.get_output_embeddings()]
         else:
-            hits = [name for name in linear if f".{name}".endswith(f".{target}")]
+            hits = [name for name in linear if any(each.endswith(f".{target}") for each in spellings[name])]
         if not hits:
-            endings = {ALL_LINEAR, *(name.rpartition(".")[2] for name in linear)}
+            endings = {ALL_LINEAR, *(each.rpartition(".")[2] for pair in spellings.values() for each in pair)}
             raise UserError(
                 f"lora.targets: '{target}' names no trainable linear layer. {suggestion(target, endings)}"
             )
-        chosen.update(hits)
-    return sorted(chosen)
+        chosen[target] = hits
+    return chosen
+
+
+def describe_targets(hits: Mapping[str, Sequence[str]]) -> list[str]:
+    lines = []
+    for target, names in hits.items():
+        kinds = Counter(name.rpartition(".")[2] for name in names)
+        parts = (
+            f"{count} x {kind}" + " (the vocabulary head)" * (kind == "lm_head")
+            for kind, count in kinds.items()
+        )
+        lines.append(f"  {target}: {', '.join(parts)}")
+    return [f"lora.targets hit {len(set().union(*hits.values()))} layers:", *lines] if hits else []
 
 
 def attach_adapters(model: Any, settings: LoraSection, layer_names: Sequence[str]) -> LoraConfig:

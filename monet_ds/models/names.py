@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from monet_ds.errors import UserError
-from monet_ds.models.lora import ADAPTER
-from monet_ds.models.trainable import PEFT_PREFIX, TOKEN_ROWS, TrainableModel
+from monet_ds.models.lora import ADAPTER, PEFT_PREFIX
+from monet_ds.models.trainable import TOKEN_ROWS, TrainableModel
 from monet_ds.models.weights import Weight
 
 
@@ -33,10 +33,12 @@ def rename_for(root: nn.Module, model: TrainableModel, stored: Mapping[str, Weig
         place = places.get(plain(name))
         holds_only_rows = False
         for layer, rows in tables.values():
+            trains = layer.weight.requires_grad
             if place is layer.weight and weight.shape[0] > int(rows.ids.max()):
                 ids = rows.ids.tolist()
                 rows_of_tables[names[rows.rows]] = _some_rows(weight, ids)
-                holds_only_rows = name.startswith(PEFT_PREFIX)  # an adapter stores an adapted table whole
+                # An adapter stores an adapted table whole, whether or not it trains.
+                holds_only_rows = name.startswith(PEFT_PREFIX) and not trains
         if not holds_only_rows:
             renamed[name if place is None else names[place]] = weight
     return rows_of_tables | renamed

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from monet_ds import distributed
 from monet_ds.files import writing
-from monet_ds.models.lora import ADAPTER
+from monet_ds.models.lora import ADAPTER, PEFT_PREFIX
 from monet_ds.models.new_tokens import TokenRows
-from monet_ds.models.trainable import PEFT_PREFIX, TOKEN_ROWS, TrainableModel
+from monet_ds.models.trainable import TOKEN_ROWS, TrainableModel
 from monet_ds.models.weights import ADAPTER_FILE, write_weights
 from monet_ds.progress import say
 
@@ -39,19 +39,29 @@ class Saver:
             say("The adapter is merged into its base, since pretrained.path has changed that.")
             is_adapter = False
         if is_adapter:
-            write_weights(self._adapter(), folder, ADAPTER_FILE)
+            tensors = ((PEFT_PREFIX + self._stored_name(name), value) for name, value in self._adapter())
+            write_weights(tensors, folder, ADAPTER_FILE)
         else:
-            write_weights(self._whole(), folder)
+            write_weights(((self._stored_name(name), value) for name, value in self._whole()), folder)
 
         def describe() -> None:
             generation_config = self.model.plan.skeleton.checkpoint.folder / "generation_config.json"
             with writing(f"to {folder}"):
-                (self._adapter_config() if is_adapter else self._model_config()).save_pretrained(folder)
-                if not is_adapter and generation_config.is_file():
-                    shutil.copyfile(generation_config, folder / generation_config.name)
-                preprocessor.save_pretrained(folder)
+                if is_adapter:
+                    self._adapter_config().save_pretrained(folder)
+                else:
+                    self._write_model_config(folder)
+                    if generation_config.is_file():
+                        shutil.copyfile(generation_config, folder / generation_config.name)
+                self._write_preprocessor(preprocessor, folder)
 
         distributed.on_first_rank(describe)
+
+    def _stored_name(self, name: str) -> str:
+        return name
+
+    def _write_preprocessor(self, preprocessor: Any, folder: Path) -> None:
+        preprocessor.save_pretrained(folder)
 
     @cached_property
     def _tables(self) -> dict[str, tuple[Any, TokenRows]]:
@@ -60,18 +70,19 @@ class Saver:
     def _adapter(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.model.pretrained.named_parameters():
             if parameter.requires_grad:
-                yield PEFT_PREFIX + name.replace(f".{ADAPTER}.", "."), self.read(parameter).to(self.dtype)
+                yield name.replace(f".{ADAPTER}.", "."), self.read(parameter).to(self.dtype)
         for name, (layer, rows) in self._tables.items():
             if isinstance(layer, LoraLayer):
                 # PEFT cannot put trainable tokens on an adapted layer, so that one is stored whole.
-                yield f"{PEFT_PREFIX}{name}.base_layer.weight", self._with_rows(layer.weight).to(self.dtype)
+                yield f"{name}.base_layer.weight", self._with_rows(layer.weight).to(self.dtype)
             else:
-                yield f"{PEFT_PREFIX}{name}.{TOKEN_ROWS}", self.read(rows.rows).to(self.dtype)
+                yield f"{name}.{TOKEN_ROWS}", self.read(rows.rows).to(self.dtype)
 
     def _adapter_config(self) -> Any:
         config = copy.deepcopy(self.model.lora_config)
         config.base_model_name_or_path = self.model.plan.skeleton.checkpoint.source
         config.inference_mode = True
+        config.target_modules = list(map(self._stored_name, config.target_modules))
         config.trainable_token_indices = {
             name: rows.ids.tolist()
             for name, (layer, rows) in self._tables.items()
@@ -101,13 +112,13 @@ class Saver:
             is_changed = parameter.requires_grad or name in adapted or parameter in tables
             yield name.replace(".base_layer.", "."), value.to(self.dtype) if is_changed else value
 
-    def _model_config(self) -> Any:
+    def _write_model_config(self, folder: Path) -> None:
         pretrained = self.model.pretrained
         config = copy.deepcopy(pretrained.config)
         config.architectures = [type(pretrained).__name__]
         if isinstance(pretrained.get_output_embeddings(), LoraLayer):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        return config
+        config.save_pretrained(folder)
 
     def _with_rows(self, parameter: Tensor) -> Tensor:
         value = self.read(parameter)

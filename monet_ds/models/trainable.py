@@ -1,6 +1,6 @@
 """A pretrained model made ready to train: frozen parts, adapters, new tokens and the fused head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,6 @@ from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import attach_adapters, resolve_targets
 from monet_ds.models.new_tokens import TokenRows
 
-PEFT_PREFIX = "base_model.model."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 """PEFT's "trainable tokens". Despite the name, the tensor holds the rows themselves."""
 
@@ -29,16 +28,18 @@ class TrainingPlan:
         config: RunConfig,
         vision: nn.Module | None = None,
         train_vision: bool = False,
+        alias: Callable[[str], str] = str,
     ) -> None:
+        """`alias` gives a layer's other name, which `lora.targets` may use too."""
         self.skeleton, self.config, self.vision = skeleton, config, vision
         # By subtree, since a list of names misses parts such as the DeepStack mergers.
         self.frozen = None if train_vision else vision
         self.group_names = ["lora" if config.lora else "language"]
-        self.lora_layers: list[str] = []
-        if config.lora:
-            self.lora_layers = resolve_targets(skeleton.model, config.lora.targets, self.frozen)
-            if skeleton.new_tokens:
-                self.group_names.append("new_tokens")
+        targets = config.lora.targets if config.lora else []
+        self.lora_hits = resolve_targets(skeleton.model, targets, self.frozen, alias)
+        self.lora_layers = sorted({name for names in self.lora_hits.values() for name in names})
+        if config.lora and skeleton.new_tokens:
+            self.group_names.append("new_tokens")
         if vision is not None and train_vision:
             self.group_names.append("vision")
             adapted = {skeleton.model.get_submodule(name) for name in self.lora_layers}

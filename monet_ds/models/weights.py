@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from monet_ds.files import write_json, writing
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
+ADDITIONS_FILE = "model-additions.safetensors"
+"""The modules that a recipe adds to a pretrained model."""
+TORCH_FILE = "pytorch_model.bin"
 FORMAT_VERSION = 1
 # Rank 0 holds one file's tensors at a time.
 FILE_BYTES = 2 * 2**30
@@ -42,6 +46,19 @@ def open_weights(
         except (SafetensorError, OSError) as error:
             raise UserError(f"{file} is missing or damaged ({error}). {remedy}") from error
     return weights
+
+
+def open_torch_weights(file: Path) -> dict[str, Weight]:
+    """A state dict that `torch.save` wrote. It is mapped, and none of its code runs."""
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    except Exception as error:  # a damaged archive or pickle raises anything
+        raise UserError(f"{file} is damaged, or holds more than tensors. Fetch it again.") from error
+    if not (isinstance(content, dict) and all(isinstance(each, Tensor) for each in content.values())):
+        raise UserError(f"{file} is not a state dict, which holds only tensors by their names.")
+    return {str(name): Weight(tuple(tensor.shape), tensor.detach) for name, tensor in content.items()}
 
 
 def _read(file: Path, name: str) -> Tensor:

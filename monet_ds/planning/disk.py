@@ -52,7 +52,7 @@ def _checkpoints_at_once(config: RunConfig, steps: int) -> int:
     """Those that are kept, the best, and the one that is being written."""
     settings, data = config.checkpoint, config.data_in_use
     if settings.keep:
-        return min(steps, settings.keep + bool(data.eval or data.holdout) + 1)
+        return min(steps, settings.keep + bool(data.eval or data.scores_from_train) + 1)
     intervals = [(steps, settings.every), (config.epochs, settings.every_epochs)]
     intervals += [(steps, config.train.eval_every), (config.epochs, config.train.eval_every_epochs)]
     return min(steps, 1 + sum(total // every for total, every in intervals if every))

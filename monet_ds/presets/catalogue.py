@@ -18,9 +18,12 @@ _PAPER_MODELS = {
 PRESETS: dict[str, str | None] = {
     "tiny-latent": "monet_ds.presets.colours:write",
     "tiny-llada": "monet_ds.presets.sums:write",
+    "tiny-flexmdm": "monet_ds.presets.sums:write",
+    "alphabet-flexmdm": "monet_ds.presets.alphabet:write",
+    "alphabet-llada": "monet_ds.presets.alphabet:write",
     "digits-latent": "monet_ds.presets.digits:write",
     "digits-pipeline": "monet_ds.presets.digits:write_for_pipeline",
-    "smollm2-gsm8k": None,
+    **dict.fromkeys(["smollm2-gsm8k", "llada-8b-base", "llada-8b-instruct", "flexmdm-8b-transfer"]),
     **dict.fromkeys(_PAPER_MODELS),
 }
 

@@ -1,4 +1,4 @@
-"""`tiny-llada`: add small numbers, in answers of uneven length."""
+"""`tiny-llada` and `tiny-flexmdm`: add small numbers, in answers of uneven length."""
 
 import random
 from pathlib import Path

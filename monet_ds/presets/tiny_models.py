@@ -133,7 +133,9 @@ def write_qwen3_vl(
     ).save_pretrained(folder)
 
 
-def write_llada(folder: Path, texts: Iterable[str], *, width: int = 64, seed: int = 0) -> None:
+def write_llada(
+    folder: Path, texts: Iterable[str], *, width: int = 64, layers: int = 2, seed: int = 0
+) -> None:
     """A checkpoint with LLaDA's config keys and tensor names, and none of its code."""
     bpe = _train_bpe(texts)
     bpe.add_special_tokens(_LLADA_TOKENS)
@@ -146,7 +148,7 @@ def write_llada(folder: Path, texts: Iterable[str], *, width: int = 64, seed: in
     )
     tokenizer.save_pretrained(folder)
 
-    vocab, layers, inner = len(tokenizer) + _SPARE_ROWS, 2, 2 * width
+    vocab, inner = len(tokenizer) + _SPARE_ROWS, 2 * width
     generator = torch.Generator().manual_seed(seed)
     tensors = {
         name: (

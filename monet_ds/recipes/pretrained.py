@@ -12,19 +12,33 @@ from monet_ds import distributed
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.weights import match_weights
 from monet_ds.models.loading import Placement
+from monet_ds.models.lora import describe_targets
 from monet_ds.models.names import rename_for
 from monet_ds.models.saving import Saver
-from monet_ds.models.trainable import TrainableModel
+from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.models.weights import Weight
 
 
 class PretrainedRecipe(Recipe):
+    plan: TrainingPlan
     preprocessor: Any
     """The tokenizer or processor that is saved with the weights."""
 
     @abstractmethod
     def trainable(self, model: Any) -> TrainableModel:
         """The part of the model that learns and is saved."""
+
+    @property
+    def start_notes(self) -> Sequence[str]:  # type: ignore[override]
+        return describe_targets(self.plan.lora_hits)
+
+    def exporter(self) -> type[Saver]:
+        return Saver
+
+    def write(self, saver: Saver, folder: Path, merge: bool) -> None:
+        """Every rank calls this."""
+        saver.save(self.preprocessor, folder, merge)
+        distributed.on_first_rank(lambda: self.describe(folder))
 
     def describe(self, folder: Path) -> None:
         """Write what else belongs with saved weights. One rank calls this."""
@@ -37,8 +51,7 @@ class PretrainedRecipe(Recipe):
 
     def save(self, model: Any, folder: Path) -> None:
         trainable = self.trainable(model)
-        Saver(trainable, distributed.whole, trainable.head.weight.dtype).save(self.preprocessor, folder)
-        distributed.on_first_rank(lambda: self.describe(folder))
+        self.write(Saver(trainable, distributed.whole, trainable.head.weight.dtype), folder, merge=False)
 
     def adopt_weights(self, model: Any, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
         trainable = self.trainable(model)
@@ -60,5 +73,4 @@ class PretrainedRecipe(Recipe):
             weight = weights[parameter]
             return weight.read() if weight else trainable.plan.skeleton.read(parameter)
 
-        Saver(trainable, read, dtype).save(self.preprocessor, folder, merge)
-        self.describe(folder)
+        self.write(self.exporter()(trainable, read, dtype), folder, merge)

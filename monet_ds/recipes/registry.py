@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from monet_ds.config.schema import RunConfig
 from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError, suggestion
+from monet_ds.recipes.flexmdm.config import FlexRun
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.llada.config import LladaRun
 
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
 
 ENTRY_POINTS = "monet_ds.recipes"
 
-_SCHEMAS: dict[str, type[RunConfig]] = {"latent": LatentRun, "llada": LladaRun}
+_SCHEMAS: dict[str, type[RunConfig]] = {"latent": LatentRun, "llada": LladaRun, "flexmdm": FlexRun}
 _CLASSES = {
     "latent": "monet_ds.recipes.latent.recipe:LatentRecipe",
     "llada": "monet_ds.recipes.llada.recipe:LladaRecipe",
+    "flexmdm": "monet_ds.recipes.flexmdm.recipe:FlexRecipe",
 }
 
 

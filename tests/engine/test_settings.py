@@ -28,6 +28,24 @@ def test_schedules(decay, expected):
     assert [schedule_factor(schedule, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
 
 
+def test_five_cosine_cycles_end_at_the_peak(tmp_path):
+    schedule = ScheduleSection(decay="cosine", warmup_ratio=0.05, cycles=5)
+    expected = {12_500: 0.5, 25_000: 1, 48_750: 0.5, 72_500: 0, 120_000: 1, 200_000: 0.7735, 500_000: 1}
+    assert {step: schedule_factor(schedule, step, 500_000) for step in expected} == pytest.approx(
+        expected, abs=1e-4
+    )
+    for overrides, message in [
+        (["schedule.cycles=5"], "needs schedule.decay=cosine"),
+        (["schedule.warmup_ratio=0.1", "schedule.warmup_steps=3"], "both give the warm-up"),
+        (
+            ["schedule.warmup_ratio=0.1", "deepspeed_overrides.scheduler.type=WarmupDecayLR"],
+            "Remove that section",
+        ),
+    ]:
+        with pytest.raises(UserError, match=message):
+            build(tmp_path, *overrides)
+
+
 def test_an_unknown_group_is_refused():
     with pytest.raises(UserError, match=r"no group 'lroa'\. Did you mean 'lora'"):
         check_group_names(OptimizerSection(groups={"lroa": {}}), ["lora", "new_tokens"])

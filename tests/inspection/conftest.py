@@ -13,7 +13,7 @@ def data_command(tmp_path, tiny_llada, tiny_qwen, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(recipe, command, *arguments):
-        model = {"llada": tiny_llada, "latent": tiny_qwen}[recipe]
+        model = {"llada": tiny_llada, "flexmdm": tiny_llada, "latent": tiny_qwen}[recipe]
         without_weights = shutil.ignore_patterns("*.safetensors")
         make_config(
             tmp_path, recipe, shutil.copytree(model, recipe, ignore=without_weights, dirs_exist_ok=True)

@@ -41,6 +41,21 @@ def test_every_token_is_packed_once_and_in_order(data_command, tmp_path, tiny_ll
     )
 
 
+def test_flexmdm_splits_texts_and_joins_none(data_command, tmp_path, tiny_llada):
+    write_jsonl(tmp_path / "rows.jsonl", [{"text": "123\n\n4567"}, {"text": "8"}])
+    transfer = ["flexmdm.objective=transfer", "data.max_length=4"]
+    assert "2 texts, 8 tokens, 3 rows" in data_command("flexmdm", "tokenize", *transfer).stdout
+    path, tokenizer = (
+        tmp_path / "run/tokenized/train/train.jsonl",
+        PreTrainedTokenizerFast.from_pretrained(tiny_llada),
+    )
+    assert [tokenizer.decode(row["input_ids"]) for row in read_all(path)] == ["123", "4567", "8"]
+    assert (
+        json.loads(data_command("flexmdm", "check", "--json", *transfer, f"data.train={path}").stdout)["kept"]
+        == 3
+    )
+
+
 def test_sources_stay_apart_and_texts_are_held_out_whole(data_command, tmp_path, tiny_llada):
     for name, texts in (("a", TEXTS[:10]), ("b", TEXTS[10:30])):
         write_jsonl(tmp_path / name, [{"text": text} for text in texts])

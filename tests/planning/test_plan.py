@@ -41,6 +41,7 @@ def size_of(folder):
     [
         ("tiny-llada", ["lora=null", "ema={}"]),
         ("tiny-llada", ["deepspeed=zero2", "lora.rank=64"]),
+        ("tiny-flexmdm", []),
         ("tiny-latent", []),
         ("tiny-latent", ["latent.stage=3", "latent.teacher_ema=true"]),
     ],

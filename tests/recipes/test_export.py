@@ -174,10 +174,11 @@ def test_lladas_own_names_load_under_lora_and_the_result_is_then_whole(tiny_llad
     )
     assert "loaded 1 of" in command(2, "train", config, "deepspeed=zero2")
     run = tmp_path / "run"
-    for folder in (run / "final", export(run, "out")):
-        assert torch.equal(
-            load_file(folder / "model.safetensors")["model.layers.0.mlp.down_proj.weight"], doubled
-        )
+    for folder, stored in (
+        (run / "final", "model.layers.0.mlp.down_proj.weight"),
+        (export(run, "out"), name),
+    ):
+        assert torch.equal(load_file(folder / "model.safetensors")[stored], doubled)
     assert_near(logits(load_llada(tmp_path / "out")), logits(load_llada(run / "final")), 1e-6)
     # Under ZeRO-2 too a checkpoint leaves out the frozen weights, even the head, which has two names.
     (states,) = run.glob("checkpoints/step-000003/deepspeed/*model_states.pt")

@@ -219,3 +219,7 @@ def stall_tracker():
 
 def remove_while_the_model_is_built(folder):
     before(building, "build_model", lambda *_: shutil.rmtree(folder))
+
+
+def errors_to(terminal):
+    os.dup2(os.open(terminal, os.O_WRONLY), sys.stderr.fileno())

@@ -58,19 +58,19 @@ def launch(ranks, *program):
     return run(command, **environment)
 
 
-def train_scenarios(config, models, layouts, pairs):
+def train_scenarios(config, models, layouts, pairs, forked=False):
     """Train each (model, layout) of `pairs`, into the folder `model-layout` beside the config.
 
     `models` gives overrides, and `layouts` a number of ranks and more overrides. Starting ranks is
-    slow, so there is one launch for each number of them.
+    slow, so there is one launch for each number of them. `forked` ranks do without the launcher.
     """
     folder, plans = config.parent, defaultdict(list)
     for model, layout in pairs:
         ranks, overrides = layouts[layout]
-        own = [override.format(folder=folder) for override in (*models[model], *overrides)]
+        own = [override.replace("{folder}", str(folder)) for override in (*models[model], *overrides)]
         plans[ranks].append([*own, f"output_dir={folder}/{model}-{layout}"])
     for ranks, plan in plans.items():
-        if ranks == 1 or 0 < GPUS < ranks:
+        if forked or ranks == 1 or 0 < GPUS < ranks:
             codes, output = Job(ranks, config, json.dumps(plan), module=_WORKER).wait(600)
         else:
             result = launch(ranks, "--module", _WORKER, config, json.dumps(plan))

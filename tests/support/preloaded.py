@@ -16,6 +16,7 @@ for name in (
     "monet_ds.pipeline.steps",
     "monet_ds.recipes.latent.decoding.reports",
     "monet_ds.recipes.llada.recipe",
+    "monet_ds.recipes.flexmdm.recipe",
     "tests.support.faults",
 ):
     importlib.import_module(name)

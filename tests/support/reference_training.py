@@ -78,7 +78,7 @@ def planned_batches(config):
 def held_out_draws(config):
     if config.data.holdout:
         return [draw for batch in _alone(config).held_out() for draw in batch.rows]
-    rows = enumerate(_read(config.data.eval))
+    rows = enumerate(_read(config.data.train if config.data.overfit else config.data.eval))
     return [Draw(fields, np.random.default_rng([config.seed, 2, place])) for place, fields in rows]
 
 
@@ -126,10 +126,15 @@ def train_reference(model, config, batch_loss, group_of, after_step=lambda: None
     """`batch_loss(draws)` returns the values to log, and the scalar to backpropagate."""
     settings = config.optimizer
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    rates = [getattr(settings.groups.get(group_of(name)), "lr", settings.lr) for name in trained]
+
+    def setting(name, key):
+        own = getattr(settings.groups.get(group_of(name)), key, None)
+        return getattr(settings, key) if own is None else own
+
+    rates = [setting(name, "lr") for name in trained]
     groups = [
-        {"params": [parameter], "weight_decay": settings.weight_decay if parameter.ndim > 1 else 0}
-        for parameter in trained.values()
+        {"params": [parameter], "weight_decay": setting(name, "weight_decay") if parameter.ndim > 1 else 0}
+        for name, parameter in trained.items()
     ]
     optimizer = torch.optim.AdamW(groups, eps=settings.eps)
     initial, metrics = weights_of(model), {}

@@ -66,7 +66,7 @@ def curve(run):
 
 
 def final_weights(run):
-    return load_file(next((run / "final").glob("*.safetensors")))
+    return load_file(min((run / "final").glob("*model.safetensors")))
 
 
 def near(value, tolerance):

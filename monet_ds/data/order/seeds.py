@@ -8,3 +8,4 @@ class Purpose(IntEnum):
     TRAINING_NOISE = 1
     EVALUATION_NOISE = 2
     MIXING = 3
+    BATCH_NOISE = 4

@@ -53,7 +53,8 @@ def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) 
     has_momentum_schedule = manifest.ema_twins is not None and not (
         config.ema and config.ema.start == config.ema.end
     )
-    if total != manifest.total_steps and (config.schedule.decay != "constant" or has_momentum_schedule):
+    has_rate_schedule = config.schedule.decay != "constant" or config.schedule.warmup_ratio
+    if total != manifest.total_steps and (has_rate_schedule or has_momentum_schedule):
         length = "train.max_steps" if config.train.max_steps else "train.epochs"
         lines.append(
             f"the run had {manifest.total_steps} steps and now has {total} ({length}), "
@@ -84,12 +85,11 @@ def check_resumable(config: RunConfig, saved: Saved, now: Identity, feed: Feed) 
 
 def check_same_model(config: RunConfig, recipe: Recipe, saved: Saved) -> None:
     """For scoring and export, where a change in how the run trained does not matter."""
-    then = saved.manifest.identity
-    now = Identity(settings=config.model_dump(mode="json"), origins=_origins(recipe), held_out="")
+    then, now = saved.manifest.identity, _as_model(config, recipe)
     changes = {
         key: line
         for key, line in _setting_changes(config, then, now).items()
-        if key in {"recipe", "lora.alpha", *_OTHER_ADAPTERS, *_OTHER_START}
+        if key in {"recipe", "lora.alpha", *_OTHER_ADAPTERS, *_OTHER_START, *_model_keys(config)}
         or (key == "seed" and not recipe.bases)  # the recipe may draw its frozen weights
     }
     _refuse_other_model(config, saved, changes | _origin_changes(then.origins, now.origins))
@@ -97,8 +97,19 @@ def check_same_model(config: RunConfig, recipe: Recipe, saved: Saved) -> None:
 
 def check_same_base(config: RunConfig, recipe: Recipe, saved: Saved) -> None:
     """For a start from another run's weights, which leave out those that it kept frozen."""
-    changes = _origin_changes(saved.manifest.identity.origins, _origins(recipe))
-    _refuse_other_model(config, saved, {key: line for key, line in changes.items() if key == "model.path"})
+    then, now = saved.manifest.identity, _as_model(config, recipe)
+    changes = _setting_changes(config, then, now) | _origin_changes(then.origins, now.origins)
+    keys = {"model.path", *_model_keys(config)}
+    _refuse_other_model(config, saved, {key: line for key, line in changes.items() if key in keys})
+
+
+def _as_model(config: RunConfig, recipe: Recipe) -> Identity:
+    return Identity(settings=config.model_dump(mode="json"), origins=_origins(recipe), held_out="")
+
+
+def _model_keys(config: RunConfig) -> tuple[str, ...]:
+    """A recipe's keys that give its weights their meaning."""
+    return getattr(config, "model_keys", ())
 
 
 def _refuse_other_model(config: RunConfig, saved: Saved, changes: Mapping[str, str]) -> None:

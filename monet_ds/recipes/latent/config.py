@@ -10,7 +10,7 @@ from monet_ds.config.data import DataSection
 from monet_ds.config.fields import LocalPath, ModelPath, Section, merged
 from monet_ds.config.schema import ModelSection, RunConfig
 from monet_ds.errors import UserError
-from monet_ds.recipes.latent.saved_settings import read_settings
+from monet_ds.recipes.saved_settings import read_settings
 
 
 def _as_number(value: Any) -> Any:
@@ -138,7 +138,7 @@ class LatentSection(Section):
     @model_validator(mode="after")
     def _teacher_reads_as_it_was_trained(self) -> Self:
         if self.alignment_weight and self.teacher_stage == 2:
-            trained = read_settings(Path(self.teacher)) if self.teacher else {}
+            trained = read_settings("latent", Path(self.teacher)) if self.teacher else {}
             if self.teacher_image_budget is None and (trained or self.stage == 3):
                 self.teacher_image_budget = ImageBudgetSection.model_validate(trained.get("image_budget", {}))
             if "teacher_masks" not in self.model_fields_set:

@@ -23,9 +23,11 @@ from monet_ds.recipes.latent.diversity import CollapseWatch, measure_diversity
 from monet_ds.recipes.latent.footprint import latent_footprint
 from monet_ds.recipes.latent.objective import LatentModel
 from monet_ds.recipes.latent.reader import LatentReader
-from monet_ds.recipes.latent.saved_settings import save_settings
 from monet_ds.recipes.latent.teacher import Teacher, TeacherPlan
 from monet_ds.recipes.pretrained import PretrainedRecipe
+from monet_ds.recipes.saved_settings import save_settings
+
+_SAVED = {"stage", "size", "image_budget", "masks", "train_vision"}
 
 
 class LatentRecipe(PretrainedRecipe):
@@ -86,7 +88,7 @@ class LatentRecipe(PretrainedRecipe):
         return model.student
 
     def describe(self, folder: Path) -> None:
-        save_settings(self.settings, folder)
+        save_settings("latent", self.settings.model_dump(include=_SAVED), folder)
 
     def adopt_weights(self, model: LatentModel, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
         """An averaged teacher's are of no use to a model without one."""

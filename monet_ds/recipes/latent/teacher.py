@@ -27,8 +27,8 @@ from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.batch import TeacherBatch
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.rollout import roll_out
-from monet_ds.recipes.latent.saved_settings import read_settings
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
+from monet_ds.recipes.saved_settings import read_settings
 from monet_kernels import adaptive_latent_pool
 
 
@@ -40,7 +40,7 @@ class TeacherPlan:
         self.checkpoint = checkpoint = (
             Checkpoint(settings.teacher) if settings.teacher else student.checkpoint
         )
-        settings.check_teacher(read_settings(checkpoint.folder))
+        settings.check_teacher(read_settings("latent", checkpoint.folder))
         # `pretrained.path` may replace what the student holds frozen. A cache is computed without a student.
         is_students_start = settings.teacher_ema or (
             checkpoint.folder.samefile(student.checkpoint.folder)

@@ -1,1 +1,17 @@
 """Masked-diffusion training as in LLaDA (Nie et al., 2025, arXiv:2502.09992)."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from monet_ds.recipes.llada.sampler import sample
+
+__all__ = ["sample"]
+
+
+def __getattr__(name: str) -> Any:
+    """It needs torch, which the command line does not wait for."""
+    if name != "sample":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from monet_ds.recipes.llada.sampler import sample
+
+    return sample

@@ -2,31 +2,71 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from monet_ds.config.data import DataSection
 from monet_ds.config.fields import Section
-from monet_ds.config.schema import ModelSection, RunConfig
+from monet_ds.recipes.diffusion.config import DiffusionRun, LikelihoodSection, MethodSection
+
+Remasking = Literal["low_confidence", "random"]
 
 
-class TextDataSection(DataSection):
-    prompt_column: str = "prompt"
-    answer_column: str = "answer"
-    text_column: str = "text"
-
-
-class LladaSection(Section):
+class LladaSection(MethodSection):
     objective: Literal["sft", "pretrain"] = "sft"
-    mask_token: str | None = Field(default=None, min_length=1)
-    chat_template: bool = True
     pad_to_length: PositiveInt | None = None
     pad_to_multiple: PositiveInt = 16
+    random_length: float = Field(default=0.0, ge=0, le=1)
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.objective == "sft"
+
+    @model_validator(mode="after")
+    def _only_texts_are_cut(self) -> Self:
+        if self.random_length and self.has_prompts:
+            raise ValueError(
+                "llada.random_length needs llada.objective=pretrain, since an answer is never cut"
+            )
+        return self
 
 
-class LladaRun(RunConfig):
-    model: ModelSection
-    data: TextDataSection
+class GenerateSection(Section):
+    length: PositiveInt = 128
+    steps: PositiveInt | None = None
+    block_length: PositiveInt | None = None
+    temperature: NonNegativeFloat = 0.0
+    guidance: NonNegativeFloat = 0.0
+    remasking: Remasking = "low_confidence"
+    ban_eos: bool = False
+    eos_last: bool = False
+    batch_size: PositiveInt = 16
+
+    @property
+    def blocks(self) -> int:
+        return self.length // (self.block_length or self.length)
+
+    @model_validator(mode="after")
+    def _blocks_fit(self) -> Self:
+        if self.length % (self.block_length or 1):
+            raise ValueError(f"block_length ({self.block_length}) must divide length ({self.length})")
+        if (self.steps or 0) % self.blocks:
+            raise ValueError(
+                f"steps ({self.steps}) must be a multiple of the number of blocks ({self.blocks})"
+            )
+        return self
+
+
+class GuidedLikelihoodSection(LikelihoodSection):
+    guidance: NonNegativeFloat = 0.0
+
+
+class LladaRun(DiffusionRun):
     llada: LladaSection = Field(default_factory=LladaSection)
+    generate: GenerateSection = Field(default_factory=GenerateSection)
+    likelihood: GuidedLikelihoodSection = Field(default_factory=GuidedLikelihoodSection)
+
+    @property
+    def method_name(self) -> str:
+        return "llada"
 
     @model_validator(mode="after")
     def _padding_fits(self) -> Self:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from monet_ds.data.tensors import Targets, stack_padded
-from monet_ds.recipes.llada.examples import Example
+from monet_ds.recipes.diffusion.texts import Example
 
 TERM = "diffusion"
 MIN_MASK_RATE = 1e-3

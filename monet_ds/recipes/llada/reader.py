@@ -1,19 +1,15 @@
 """The LLaDA recipe's rows. This needs the tokenizer and no weights."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from monet_ds.data.reader import Role, Span, code_digest, digest
-from monet_ds.data.rows import Fields, Measure
-from monet_ds.errors import UserError
+from monet_ds.data.reader import Role, Seat, Span
+from monet_ds.data.rows import BrokenRow, Fields, Measure
 from monet_ds.models.checkpoint import Checkpoint
-from monet_ds.models.llada import load_tokenizer
-from monet_ds.models.new_tokens import NewTokens
+from monet_ds.recipes.diffusion.reader import DiffusionReader, Prompt
+from monet_ds.recipes.diffusion.texts import Example, Turn
 from monet_ds.recipes.llada.config import LladaRun
-from monet_ds.recipes.llada.examples import ExampleBuilder
 from monet_ds.recipes.llada.noising import (
     DiffusionBatch,
     NoisedRow,
@@ -23,36 +19,31 @@ from monet_ds.recipes.llada.noising import (
 )
 
 
-class LladaReader:
+class LladaReader(DiffusionReader):
     def __init__(self, config: LladaRun, checkpoint: Checkpoint) -> None:
-        self._max_length, self._is_sft = config.data.max_length, config.llada.objective == "sft"
-        self.tokenizer = load_tokenizer(checkpoint)
-        if self._is_sft and config.llada.chat_template and not self.tokenizer.chat_template:
-            raise UserError(
-                f"The tokenizer in {checkpoint.folder} has no chat template. Set llada.chat_template=false "
-                "to join prompt and answer as they are."
-            )
-        self.mask_id, self.new_tokens = _choose_mask(config, checkpoint, self.tokenizer)
-        self.eos_id = _find_eos(checkpoint, self.tokenizer)
-        if self.mask_id == self.eos_id:
-            raise UserError("llada.mask_token is the model's EOS token, which pads answers. Choose another.")
-        self.examples = ExampleBuilder(config, self.tokenizer, self.eos_id, self.mask_id)
-        self.text, self.packed = self.examples.text, self.examples.packed
-        self.document_text, self.document_tokens = self.examples.document_text, self.examples.document_tokens
-        self.fingerprint = digest(
-            code_digest(Path(__file__).parent),
-            self.text.fingerprint(),
-            [self.mask_id, self.eos_id],
-            config.llada.model_dump(),
-            config.data.model_dump(include={"max_length", "prompt_column", "answer_column", "text_column"}),
-        )
+        super().__init__(config, checkpoint)
+        self._settings, self._text_column = config.llada, config.data.text_column
 
     def measure(self, fields: Fields) -> Measure:
-        return Measure(min(self._max_length, len(self.examples.build(fields).token_ids)))
+        if self._settings.has_prompts:
+            return Measure(max(len(self.padded(turn).token_ids) for turn in self.rows.turns(fields)))
+        return Measure(min(self.max_length, len(self._document(fields))))
 
     def decode(self, fields: Fields, rng: np.random.Generator) -> NoisedRow:
-        example = self.examples.build(fields)
-        return noise_answer(example, rng) if self._is_sft else noise_document(example, rng, self._max_length)
+        if self._settings.has_prompts:
+            return noise_answer(self.padded(self.rows.draw_turn(fields, rng)), rng)
+        return noise_document(Example(self._document(fields), 0), rng, self.max_length)
+
+    def decode_seated(self, fields: Fields, rng: np.random.Generator, seat: Seat) -> NoisedRow:
+        """Now and then all rows of a pre-training step are cut to one random length."""
+        row = self.decode(fields, rng)
+        if not self._settings.random_length or seat.is_held_out:
+            return row
+        shared = np.random.default_rng(seat.shared_seed)
+        if shared.random() >= self._settings.random_length:
+            return row
+        length = min(len(row.token_ids), int(shared.integers(self.max_length)) + 1)
+        return NoisedRow(row.token_ids[:length], row.weights[:length], length)
 
     def collate(self, samples: Sequence[NoisedRow]) -> DiffusionBatch:
         return collate_noised(samples, self.mask_id, self.eos_id)
@@ -65,38 +56,31 @@ class LladaReader:
         ]
         return self.text.spans(sample.token_ids.tolist(), roles, weights)
 
+    def prompt(self, fields: Fields) -> Prompt:
+        if fields.get("suffix") is not None:
+            raise BrokenRow("it has a suffix, but only a FlexMDM fills in before one")
+        return Prompt(self.rows.prompt_tokens(fields), [])
 
-def _choose_mask(config: LladaRun, checkpoint: Checkpoint, tokenizer: Any) -> tuple[int, NewTokens | None]:
-    """A diffusion model brings its mask token. For any other the user chooses one, whose rows train."""
-    chosen, stored_id = config.llada.mask_token, checkpoint.settings.get("mask_token_id")
-    if stored_id is not None:
-        own = tokenizer.convert_ids_to_tokens(stored_id)
-        if chosen not in (None, own):
-            raise UserError(
-                f"llada.mask_token is {chosen!r}, but the model was trained with {own!r}. Remove the key."
-            )
-        return stored_id, None
-    if chosen is None:
-        raise UserError(
-            f"{checkpoint.source} is not a diffusion model, so it has no mask token. Choose one, such as "
-            "llada.mask_token='<|mask|>'; it is added if the tokenizer lacks it."
-        )
-    if chosen not in tokenizer.get_added_vocab() and (len(chosen) == 1 or chosen in tokenizer.get_vocab()):
-        raise UserError(
-            f"llada.mask_token {chosen!r} is ordinary text, so clean rows could hold it. Choose a special "
-            "token, or a new one such as '<|mask|>'."
-        )
-    new_tokens = NewTokens.add(tokenizer, [chosen], config.seed)
-    tokenizer.mask_token = chosen
-    return new_tokens.ids[0], new_tokens
+    def scored_parts(self, fields: Fields, rng: np.random.Generator) -> list[Example]:
+        if self._settings.has_prompts:
+            return [self.rows.exchange(self.rows.turns(fields)[-1])]
+        token_ids, size = self._document(fields), self.max_length
+        return [Example(token_ids[start : start + size], 0) for start in range(0, len(token_ids), size)]
 
+    def padded(self, turn: Turn) -> Example:
+        """With at least one EOS."""
+        token_ids, prompt_length, _ = self.rows.exchange(turn)
+        if token_ids[prompt_length:][-1:] != [self.eos_id]:
+            token_ids.append(self.eos_id)
+        self.require_room(len(token_ids))
+        multiple, length = self._settings.pad_to_multiple, self._settings.pad_to_length or 0
+        if len(token_ids) > length:
+            length = min(-(-len(token_ids) // multiple) * multiple, self.max_length)
+        return Example(token_ids + [self.eos_id] * (length - len(token_ids)), prompt_length)
 
-def _find_eos(checkpoint: Checkpoint, tokenizer: Any) -> int:
-    eos_id = checkpoint.settings.get("eos_token_id")
-    if checkpoint.settings["model_type"] != "llada" and tokenizer.eos_token_id is not None:
-        eos_id = tokenizer.eos_token_id
-    if not isinstance(eos_id, int):
-        raise UserError(
-            f"{checkpoint.folder} names no EOS token. Set eos_token in its tokenizer_config.json."
-        )
-    return eos_id
+    def document_tokens(self, fields: Fields) -> list[int]:
+        return [*self.rows.bos, *self.text.encode(self.document_text(fields)), self.eos_id]
+
+    def _document(self, fields: Fields) -> list[int]:
+        is_packed = fields.get(self._text_column) is None and "input_ids" in fields
+        return self.rows.given_tokens(fields) if is_packed else self.document_tokens(fields)

@@ -1,63 +1,79 @@
 """The LLaDA recipe."""
 
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from monet_ds.data.tensors import to_device
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.errors import UserError
-from monet_ds.models.checkpoint import Checkpoint
-from monet_ds.models.footprint import STATES_OUTSIDE_LAYERS, Footprint, embedding_gathers, trace_decoder
-from monet_ds.models.llada import bidirectional_skeleton
+from monet_ds.models.footprint import Footprint, trace_decoder
 from monet_ds.models.loading import Placement
-from monet_ds.models.trainable import TrainableModel, TrainingPlan
+from monet_ds.models.trainable import TrainableModel
+from monet_ds.models.weights import ADDITIONS_FILE
+from monet_ds.recipes.diffusion.reader import Prompt
+from monet_ds.recipes.diffusion.recipe import DiffusionRecipe, Draft, decoder_footprint
+from monet_ds.recipes.diffusion.texts import Example
 from monet_ds.recipes.llada.config import LladaRun
+from monet_ds.recipes.llada.likelihood import masked_copies
 from monet_ds.recipes.llada.noising import TERM, DiffusionBatch
 from monet_ds.recipes.llada.reader import LladaReader
-from monet_ds.recipes.pretrained import PretrainedRecipe
+from monet_ds.recipes.llada.sampler import Tokens, guided, unmask
 
 
-class LladaRecipe(PretrainedRecipe):
+class LladaRecipe(DiffusionRecipe):
+    reader_class = LladaReader
+    reader: LladaReader
+    more_room = "Raise generate.length."
+
     def __init__(self, config: LladaRun) -> None:
         super().__init__(config)
-        checkpoint = Checkpoint(config.model.path)
-        self.reader = reader = LladaReader(config, checkpoint)
-        skeleton = bidirectional_skeleton(checkpoint, reader.new_tokens)
-        largest_id = max(len(reader.tokenizer) - 1, reader.mask_id, reader.eos_id)
-        rows = skeleton.model.config.vocab_size
-        if largest_id >= rows:
+        if (self.bases["model.path"].folder / ADDITIONS_FILE).is_file():
             raise UserError(
-                f"{checkpoint.folder} uses token ids up to {largest_id}, but its embedding has {rows} rows. "
-                "Is the tokenizer this model's own?"
+                f"{config.model.path} is a FlexMDM, whose time conditioning this recipe would drop. "
+                "Set recipe to flexmdm."
             )
-        skeleton.model.config.mask_token_id = reader.mask_id
-        self.plan = TrainingPlan(skeleton, config)
         self.term_weights = {TERM: 1.0}
-        self.group_names = self.plan.group_names
-        self.bases, self.preprocessor = {"model.path": checkpoint}, reader.tokenizer
-
-    @classmethod
-    def build_reader(cls, config: LladaRun) -> LladaReader:
-        return LladaReader(config, Checkpoint(config.model.path, fetch_weights=False))
 
     def build_model(self, placement: Placement) -> TrainableModel:
         return TrainableModel(self.plan, placement)
 
-    def trainable(self, model: TrainableModel) -> TrainableModel:
-        return model
-
     def footprint(self, model: TrainableModel, batch: DiffusionBatch) -> Footprint:
-        decoder, length = model.pretrained.model, batch.input_ids.shape[1]
-        stack = trace_decoder(decoder, length)
-        return Footprint(
-            parts={"embedding": decoder.embed_tokens, "head": model.head, "decoder": decoder},
-            stacks=[stack],
-            other_bytes=STATES_OUTSIDE_LAYERS * stack.input,
-            supervised=length,
-            head=model.head.weight,
-            gathers=[(decoder.layers, 2), (model.head, 2), *embedding_gathers(decoder)],
-            reductions=[(model, 1)],
-        )
+        length = batch.input_ids.shape[1]
+        return decoder_footprint(model, trace_decoder(model.pretrained.model, length), length)
 
     def loss(self, model: TrainableModel, batch: DiffusionBatch, backprop: Backprop | None) -> Loss:
-        output = model.pretrained.model(
-            inputs_embeds=model.embed(batch.input_ids), attention_mask=batch.attention_mask
-        )
-        total = model.head(output.last_hidden_state, targets=batch.targets)
+        total = model.head(_states(model, batch.input_ids, batch.attention_mask), targets=batch.targets)
         return Loss({TERM: total}, total * backprop.scales[TERM] if backprop else None)
+
+    def estimate_bound(self, model: TrainableModel, example: Example, rng: np.random.Generator) -> float:
+        settings = self.config.likelihood
+        copies = masked_copies(example, min(settings.batch_size, settings.copies), rng)
+        batch = to_device(self.reader.collate(copies), model.head.weight.device)
+        states = _states(model, batch.input_ids, None)
+        if settings.guidance and example.prompt_length:
+            batch.input_ids[:, : example.prompt_length] = self.reader.mask_id
+            # The head is linear, so guiding the states guides the logits, which are never built.
+            states = guided(states, _states(model, batch.input_ids, None), settings.guidance).to(states.dtype)
+        return float(model.head(states, targets=batch.targets))
+
+    def drafts(
+        self, model: TrainableModel, prompts: Sequence[Prompt], rngs: Sequence[np.random.Generator]
+    ) -> Iterator[list[Draft]]:
+        def predict(ids: Tensor, present: Tensor | None, columns: Tensor) -> Tensor:
+            return model.logits(_states(model, ids, present)[:, columns])
+
+        def until_end(reply: list[int]) -> Draft:
+            end = next((place for place, token in enumerate(reply) if token in tokens.ends), None)
+            return Draft(reply[:end], end is not None)
+
+        tokens = Tokens(self.reader.mask_id, self.reader.end_ids, len(self.reader.tokenizer))
+        prefixes, device = [prompt.prefix for prompt in prompts], model.head.weight.device
+        for replies in unmask(predict, prefixes, self.config.generate, tokens, rngs, device):
+            yield list(map(until_end, replies.tolist()))
+
+
+def _states(model: TrainableModel, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    decoder = model.pretrained.model
+    return decoder(inputs_embeds=model.embed(input_ids), attention_mask=attention_mask).last_hidden_state

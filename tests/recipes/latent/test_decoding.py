@@ -15,9 +15,9 @@ from monet_ds.config.stored_runs import Wanted
 from monet_ds.errors import UserError
 from monet_ds.models.loading import Placement
 from monet_ds.models.qwen_vl import encode_images, merge_images
+from monet_ds.recipes.decoding.model_config import load_for_decoding
 from monet_ds.recipes.latent.batch import stack_sequences
 from monet_ds.recipes.latent.decoding.decoder import Decoder, Reply
-from monet_ds.recipes.latent.decoding.model_config import load_for_decoding
 from monet_ds.recipes.latent.decoding.questions import Questions
 from monet_ds.recipes.latent.decoding.reports import swapped
 from monet_ds.recipes.latent.decoding.sampling import Sampler

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monet_ds.recipes.latent.decoding.matching import answer_in, is_right, last_boxed
+from monet_ds.recipes.decoding.matching import is_right, last_boxed
+from monet_ds.recipes.latent.decoding.replying import Said
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,7 @@ from monet_ds.recipes.latent.decoding.matching import answer_in, is_right, last_
     ],
 )
 def test_the_answer_is_the_last_box_or_the_whole_reply(reply, answer):
-    assert answer_in(reply) == answer
+    assert Said(reply, None, True).answer == answer
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
+import shutil
+
 import numpy as np
 import pytest
 
+from monet_ds.data.reader import Seat
 from monet_ds.data.rows import BrokenRow, DroppedRow
 from monet_ds.errors import UserError
-from monet_ds.recipes.llada.examples import Example
+from monet_ds.recipes.diffusion.texts import Example
 from monet_ds.recipes.llada.noising import collate_noised, noise_answer, noise_document
 from monet_ds.recipes.registry import build_reader, build_recipe
 from tests.support.checkpoints import make_config, write_causal_lm
@@ -15,7 +18,7 @@ def build(tmp_path, tiny_llada):
 
     def build_example(fields, *overrides):
         reader = build_reader(make_config(tmp_path, "llada", tiny_llada, *overrides))
-        ids, start = reader.examples.build(fields)
+        ids, start, _ = reader.padded(reader.rows.turns(fields)[-1])
         return (
             reader.tokenizer.decode(ids[:start]),
             reader.tokenizer.convert_ids_to_tokens(ids[start:]),
@@ -50,6 +53,66 @@ def test_earlier_turns_are_prompt(build):
     prompt, answer, _ = build(chat(("user", "Q"), ("assistant", "A"), ("user", "R"), ("assistant", "B")))
     assert "A<|eot_id|>" in prompt
     assert answer[:3] == ["B", "<|eot_id|>", "<|endoftext|>"]
+
+
+def test_a_random_turn_is_any_answer_with_all_that_came_before(tmp_path, tiny_llada):
+    reader = build_reader(
+        make_config(tmp_path, "llada", tiny_llada, "llada.turns=random", "llada.pad_to_multiple=1")
+    )
+    turns = [
+        ("system", "S"),
+        ("user", "Q"),
+        ("assistant", "A"),
+        ("assistant", " "),
+        ("user", "R"),
+        ("assistant", "B"),
+    ]
+    drawn = [reader.decode(chat(*turns), np.random.default_rng(seed)) for seed in range(40)]
+    found = {
+        tuple(reader.tokenizer.decode(part) for part in row.token_ids.tensor_split([row.prompt_length]))
+        for row in drawn
+    }
+    header = "<|start_header_id|>{}<|end_header_id|>\n\n".format
+    written = [f"{header(role)}{content.strip()}<|eot_id|>" for role, content in turns]
+    assert found == {
+        (
+            "".join(["<|startoftext|>", *written[:place], header("assistant")]),
+            f"{answer}<|eot_id|><|endoftext|>",
+        )
+        for place, answer in ((2, "A"), (5, "B"))
+    }
+    assert reader.measure(chat(*turns)).length == max(len(row.token_ids) for row in drawn)
+
+
+def test_the_published_template_is_corrected(tmp_path, tiny_llada):
+    folder = shutil.copytree(tiny_llada, tmp_path / "model")
+    for newline in ("\n", r"\n"):
+        ending = f"{{{{ '<|start_header_id|>assistant<|end_header_id|>{newline * 2}' }}}}"
+        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}" + ending)
+        text, turn = (
+            build_reader(make_config(tmp_path, "llada", folder)).text,
+            chat(("user", "Q"))["messages"],
+        )
+        assert text.render(turn) == "Q" and text.render(turn, open_answer=True).endswith("header_id|>\n\n")
+
+
+def test_a_share_of_pre_training_steps_is_cut_to_one_uniform_length(tmp_path, tiny_llada):
+    overrides = ["llada.objective=pretrain", "llada.random_length=0.25", "data.max_length=5"]
+    reader, rng = (
+        build_reader(make_config(tmp_path, "llada", tiny_llada, *overrides)),
+        np.random.default_rng(0),
+    )
+
+    def length(step, is_held_out=False):
+        row = reader.decode_seated({"input_ids": [1] * 9}, rng, Seat(0, 1, step, is_held_out))
+        assert len(row.token_ids) == len(row.weights) == row.denominator_share
+        return row.denominator_share
+
+    lengths = list(map(length, range(2000)))
+    assert np.bincount(lengths) / 2000 == pytest.approx([0, 0.05, 0.05, 0.05, 0.05, 0.8], abs=0.02)
+    assert list(map(length, range(50))) == lengths[:50] and {length(step, True) for step in range(50)} == {5}
+    with pytest.raises(UserError, match=r"needs llada\.objective=pretrain"):
+        make_config(tmp_path, "llada", tiny_llada, overrides[1])
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,13 @@ MODELS = {
         "data.max_samples=11",
     ],
     "packed": ["lora.rank=4", "llada.objective=pretrain", "data.train={folder}/packed.jsonl"],
+    "cut": ["llada.objective=pretrain", "llada.random_length=0.6", "data.max_length=8"],
+    "dialogues": [
+        "lora.rank=4",
+        "lora.targets=[attn_out, ff_out]",
+        "llada.turns=random",
+        "data={train: {folder}/dialogues.jsonl, overfit: true}",
+    ],
     "qwen": ["model.path={folder}/qwen", "llada.mask_token=<|mask|>"],
 }
 LAYOUTS = {
@@ -112,6 +119,8 @@ EXACT = [
     *(("mixed", layout) for layout in ("1x4", "2x1x2", "2x2_without_threads")),
     ("modalities", "2x1x2"),
     ("packed", "2x1x2"),
+    ("cut", "2x1x2"),
+    ("dialogues", "2x1x2"),
 ]
 
 
@@ -124,6 +133,14 @@ def runs(tmp_path_factory, tiny_llada):
     write_jsonl(folder / "eval.jsonl", ROWS[11:])
     write_jsonl(folder / "few.jsonl", ROWS[:4])
     write_jsonl(folder / "many.jsonl", ROWS[4:])
+    turns = [
+        {"role": role, "content": row[key]}
+        for row in ROWS
+        for role, key in (("user", "q"), ("assistant", "a"))
+    ]
+    write_jsonl(
+        folder / "dialogues.jsonl", [{"messages": turns[2 * n :][: 2 + n % 3 * 2]} for n in range(11)]
+    )
     tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny_llada)
     write_jsonl(folder / "packed.jsonl", [{"input_ids": tokenizer.encode(row["q"])} for row in ROWS[:11]])
     settings = {
@@ -143,17 +160,24 @@ def noised(tokenizer, config, draw):
     row, eos = draw.fields, tokenizer.eos_token_id
     if config.llada.objective == "pretrain":
         prompt, ids = [], row.get("input_ids") or [*tokenizer.encode(row["text"]), eos]
-        draw.rng.integers(1)  # the window's start
+        ids = ids[draw.rng.integers(max(0, len(ids) - config.data.max_length) + 1) :][
+            : config.data.max_length
+        ]
     else:
         if config.llada.mask_token:
             prompt = tokenizer.encode(f"<|im_start|>user\n{row['q']}<|im_end|>\n<|im_start|>assistant\n")
             ids = [*prompt, *tokenizer.encode(row["a"]), eos]
         else:
             header = "<|start_header_id|>{}<|end_header_id|>\n\n".format
-            prompt = tokenizer.encode(
-                f"<|startoftext|>{header('user')}{row['q']}<|eot_id|>{header('assistant')}"
+            texts = (
+                [turn["content"] for turn in row["messages"]] if "messages" in row else [row["q"], row["a"]]
             )
-            ids = [*prompt, *tokenizer.encode(row["a"] + "<|eot_id|>"), eos]
+            *history, answer = texts[: 2 + 2 * draw.rng.integers(len(texts) // 2)]
+            turns = (
+                f"{header(('user', 'assistant')[n % 2])}{text}<|eot_id|>" for n, text in enumerate(history)
+            )
+            prompt = tokenizer.encode(f"<|startoftext|>{''.join(turns)}{header('assistant')}")
+            ids = [*prompt, *tokenizer.encode(answer + "<|eot_id|>"), eos]
         ids += [eos] * (len(ids) % 2)
     rate = 0.999 * draw.rng.random() + 0.001
     masked = torch.from_numpy(draw.rng.random(len(ids)) < rate)
@@ -161,11 +185,22 @@ def noised(tokenizer, config, draw):
     return torch.tensor(ids), len(prompt), rate, masked
 
 
+def common_length(config, draws):
+    """To which a training step's rows are cut, or None."""
+    seed, purpose, first_place = draws[0].rng.bit_generator.seed_seq.entropy
+    rng = np.random.default_rng([seed, 4, purpose, first_place])
+    rng.permutation(len(draws))
+    shared = np.random.default_rng(rng.integers(2**63))
+    is_cut = purpose == 1 and shared.random() < config.llada.random_length
+    return shared.integers(config.data.max_length) + 1 if is_cut else None
+
+
 def batch_loss(model, tokenizer, config, draws):
     mask_id = tokenizer.convert_tokens_to_ids(config.llada.mask_token or "<|mdm_mask|>")
     total = denominator = 0
     for draw in draws:
         ids, prompt_length, rate, masked = noised(tokenizer, config, draw)
+        ids, masked = ids[: common_length(config, draws)], masked[: common_length(config, draws)]
         logits = model(input_ids=ids.masked_fill(masked, mask_id)[None], is_causal=False).logits[0]
         loss = F.cross_entropy(logits[masked], ids[masked], reduction="sum") / rate
         if config.llada.objective == "pretrain":
@@ -209,6 +244,12 @@ def test_the_rows_leave_one_rank_without_a_masked_token(runs):
         for step in dealt_to_two_ranks(config, micro_batch_size=2)[:2]
     ]
     assert any(min(counts) == 0 < max(counts) for counts in by_rank), by_rank
+
+
+def test_some_steps_are_cut_and_some_are_not(runs):
+    config = run_config(runs / "cut-2x1x2")
+    lengths = [common_length(config, draws) or 8 for draws in planned_batches(config)]
+    assert min(lengths) < 7 < max(lengths)
 
 
 def test_triton_runs_when_asked_for(runs):

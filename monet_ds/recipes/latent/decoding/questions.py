@@ -2,28 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from monet_ds import distributed
-from monet_ds.config.data import UNNAMED, SourceSection
-from monet_ds.data.corpus import open_held_out
-from monet_ds.data.index.fetch import RowFetcher
 from monet_ds.data.index.judging import Rule
 from monet_ds.data.reader import code_digest, digest
-from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, field, parse_row
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, field
 from monet_ds.errors import UserError
-from monet_ds.progress import say
+from monet_ds.recipes.decoding.matching import last_boxed, listed_answers
+from monet_ds.recipes.decoding.rows import Question, read_questions
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.decoding.matching import last_boxed
 from monet_ds.recipes.latent.dialogue import parse_question, turn_roles, words_of
 from monet_ds.recipes.latent.outlines import Outline
 from monet_ds.recipes.latent.reader import LatentReader
-
-
-class Question(NamedTuple):
-    location: str
-    fields: Fields
-    length: int
 
 
 class Questions:
@@ -51,17 +41,9 @@ class Questions:
         fingerprint = digest(
             self._reader.fingerprint, code_digest(Path(__file__).parent), self._roots, needs_answers
         )
-        data = self._config.data.model_copy(update={"test": {UNNAMED: SourceSection(path=[str(path)])}})
-        with distributed.failing_together():
-            corpus = open_held_out(data, "test", Rule(measure, fingerprint, None), None).announced(
-                path.name, say
-            )
-        index, numbers = corpus.index, corpus.selection.values
-        fields = map(parse_row, RowFetcher(index).fetch(numbers))
-        self.rows += map(
-            Question, index.locations(numbers), fields, index.records["length"][numbers].tolist()
-        )
-        self.left_out += sum(reason.count for reason in index.reasons)
+        rows, left_out = read_questions(self._config.data, path, Rule(measure, fingerprint, None))
+        self.rows += rows
+        self.left_out += left_out
 
     def outline(self, fields: Fields) -> Outline:
         outliner, settings = self._reader.outliner, self._config.latent
@@ -101,11 +83,5 @@ def right_answers(fields: Fields) -> list[str]:
     given = fields.get("answer")
     if given is None and "data" in fields and turn_roles(fields)[-1] == "assistant":
         given = last_boxed(words_of(fields["data"][-1]))
-    answers = given if isinstance(given, list) else [given]
-    if not answers or not all(isinstance(each, str | int | float) and str(each).strip() for each in answers):
-        raise BrokenRow(
-            "the row needs an 'answer' that is text, a number or a list of them, or else an assistant turn "
-            "with a \\boxed{} one",
-            reason="no answer",
-        )
-    return list(map(str, answers))
+    forms = "an 'answer' that is text, a number or a list of them"
+    return listed_answers(given, forms + ", or else an assistant turn with a \\boxed{} one")

@@ -14,12 +14,13 @@ from monet_ds.data.failures import FailureTally
 from monet_ds.data.order.dealing import deal
 from monet_ds.data.prefetch import Prefetcher
 from monet_ds.data.rows import BrokenRow
-from monet_ds.engine import building
-from monet_ds.engine.chosen_weights import ChosenWeights
 from monet_ds.models.qwen_vl import Images
 from monet_ds.progress import progress, say
+from monet_ds.recipes.decoding.matching import answer_in
+from monet_ds.recipes.decoding.reports import load_whole
 from monet_ds.recipes.latent.decoding.decoder import Decoder, Reply
 from monet_ds.recipes.latent.decoding.questions import Questions
+from monet_ds.recipes.latent.dialogue import PLACEHOLDER
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.recipe import LatentRecipe
 
@@ -30,6 +31,10 @@ class Said(NamedTuple):
     latents: Tensor
     """[blocks, K, D]."""
     is_finished: bool
+
+    @property
+    def answer(self) -> str:
+        return answer_in(self.text.replace(PLACEHOLDER, ""))
 
 
 class _Loaded(NamedTuple):
@@ -43,11 +48,7 @@ class Replier:
     def __init__(self, recipe: LatentRecipe, wanted: Wanted, questions: Questions) -> None:
         config = self._config = recipe.config
         self._questions, self._outliner = questions, recipe.reader.outliner
-        self.weights = ChosenWeights(config, recipe, wanted)
-        with distributed.slow_stage("loading the weights", "load"):
-            placement = building.whole_placement(config)
-            model = recipe.build_model(placement)
-            self.weights.load_into(model)
+        model, self.report = load_whole(recipe, wanted)
         self._decoder = Decoder(model.student, self._outliner, config)
         self.latent_size, self._width = self._decoder.latent_size, recipe.target_shape[1]
         self._failures = FailureTally(len(questions.rows), len(questions.rows), say, "is left out")

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,16 +12,15 @@ from monet_ds.config.stored_runs import Wanted
 from monet_ds.files import staged, writing
 from monet_ds.models.weights import write_file
 from monet_ds.progress import say
-from monet_ds.recipes.latent.decoding.matching import answer_in, is_right, same_answer
-from monet_ds.recipes.latent.decoding.questions import Question, Questions, right_answers
+from monet_ds.recipes.decoding.matching import is_right, same_answer
+from monet_ds.recipes.decoding.reports import Report, share, summarise
+from monet_ds.recipes.decoding.rows import Question
+from monet_ds.recipes.latent.decoding.questions import Questions, right_answers
 from monet_ds.recipes.latent.decoding.replying import Replier, Said
 from monet_ds.recipes.latent.diversity import measure_diversity
 from monet_ds.recipes.latent.recipe import LatentRecipe
 
-REPORT_VERSION = 1
 _MOST_BLOCKS_MEASURED = 1024
-
-Report = dict[str, Any]
 
 
 def generate(recipe: LatentRecipe, wanted: Wanted, questions: Questions, latents_file: Path | None) -> Report:
@@ -50,18 +48,18 @@ def score_answers(recipe: LatentRecipe, wanted: Wanted, file: Path) -> Report:
         rows[number]["correct"] = is_right(rows[number]["answer"], expected)
 
     metrics = {
-        "accuracy": _share([row["correct"] for row in rows.values()]),
+        "accuracy": share([row["correct"] for row in rows.values()]),
         "trigger_rate": len(latents) / len(said),
-        "unfinished": _share([not row["finished"] for row in rows.values()]),
+        "unfinished": share([not row["finished"] for row in rows.values()]),
     }
     for name, substitutes in variants.items():
         for number, again in replier.reply(f"with latents {name}, batch", substitutes).items():
-            answer = answer_in(again.text)
+            answer = again.answer
             correct = is_right(answer, rows[number]["expected"])
             rows[number][name] = {"text": again.text, "answer": answer, "correct": correct}
         pairs = [(row, row.get(name, row)) for row in rows.values()] if substitutes else []
-        metrics[f"accuracy_{name}"] = _share([again["correct"] for _, again in pairs])
-        metrics[f"changed_{name}"] = _share(
+        metrics[f"accuracy_{name}"] = share([again["correct"] for _, again in pairs])
+        metrics[f"changed_{name}"] = share(
             [not same_answer(row["answer"], again["answer"]) for row, again in pairs]
         )
     if (
@@ -80,10 +78,6 @@ def swapped(latents: Mapping[int, Tensor], seed: int) -> dict[int, Tensor]:
     return {row: latents[order[place - 1]] for place, row in enumerate(order)}
 
 
-def summarise(metrics: Mapping[str, float | None]) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if value is not None)
-
-
 def _first_pass(
     recipe: LatentRecipe, wanted: Wanted, questions: Questions
 ) -> tuple[Replier, dict[int, Said], Report]:
@@ -96,9 +90,7 @@ def _first_pass(
     if cut := sum(not each.is_finished for each in said.values()):
         say(f"{cut} of {len(said)} replies were cut at generate.max_tokens.")
     report = {
-        "version": REPORT_VERSION,
-        "model": recipe.config.model.path,
-        **replier.weights.describe(),
+        **replier.report,
         "generate": recipe.config.generate.model_dump(),
         "latent_size": replier.latent_size,
         "left_out": questions.left_out + len(questions.rows) - len(said),
@@ -108,17 +100,12 @@ def _first_pass(
 
 def _describe(question: Question, said: Said) -> Report:
     return {
-        "location": question.location,
-        **{key: question.fields[key] for key in ("id", "metadata") if key in question.fields},
+        **question.identity(),
         "text": said.text,
-        "answer": answer_in(said.text),
+        "answer": said.answer,
         "blocks": len(said.latents),
         "finished": said.is_finished,
     }
-
-
-def _share(flags: Sequence[bool]) -> float | None:
-    return sum(flags) / len(flags) if flags else None
 
 
 def _save_latents(replies: Sequence[Said], path: Path) -> None:

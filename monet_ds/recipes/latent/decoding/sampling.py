@@ -7,17 +7,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from monet_ds.errors import TrainingError
+from monet_ds.recipes.decoding.sampling import COLDEST, draw_tokens, require_finite
 from monet_ds.recipes.latent.config import GenerateSection
 from monet_ds.recipes.latent.tokens import END_TOKENS, TokenIds
-
-_COLDEST = 1e-5
-"""Dividing by less could overflow."""
 
 
 class Sampler:
     def __init__(self, settings: GenerateSection, tokenizer: Any, ids: TokenIds) -> None:
-        self._is_greedy, self._tokens = settings.temperature < _COLDEST, len(tokenizer)
+        self._is_greedy, self._tokens = settings.temperature < COLDEST, len(tokenizer)
         added = tokenizer.get_added_vocab()
         self.ends = {tokenizer.eos_token_id, *(added[token] for token in END_TOKENS if token in added)}
         # No training has these as targets.
@@ -34,14 +31,8 @@ class Sampler:
 
     def choose(self, logits: Tensor, history: Tensor, draws: Sequence[float]) -> list[int]:
         """Each row brings its own uniform draw, so that its reply does not depend on the batch."""
-        if not logits.isfinite().all():
-            raise TrainingError("The model's logits are not finite. Check its weights.")
+        require_finite(logits)
         logits = logits[:, : self._tokens]
         logits[:, self._never] = -torch.inf
-        logits = self._filters(history, logits)
-        if self._is_greedy:
-            return logits.argmax(1).tolist()
-        sums = logits.double().softmax(1).cumsum(1)
-        return torch.searchsorted(sums, sums.new_tensor(draws)[:, None] * sums[:, -1:], right=True)[
-            :, 0
-        ].tolist()
+        # The filters have applied the temperature.
+        return draw_tokens(self._filters(history, logits), 0 if self._is_greedy else 1, draws).tolist()

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
 
-from monet_ds.recipes.latent.dialogue import PLACEHOLDER
+from monet_ds.data.rows import BrokenRow
 
 _BOX = "\\boxed{"
 _TEXT_MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
@@ -26,7 +26,15 @@ def last_boxed(text: str) -> str | None:
 
 def answer_in(reply: str) -> str:
     boxed = last_boxed(reply)
-    return (reply.replace(PLACEHOLDER, "") if boxed is None else boxed).strip()
+    return (reply if boxed is None else boxed).strip()
+
+
+def listed_answers(given: object, need: str) -> list[str]:
+    """A row's right answers, of which any counts. `need` says what a row without one lacks."""
+    answers = given if isinstance(given, list) else [given]
+    if not answers or not all(isinstance(each, str | int | float) and str(each).strip() for each in answers):
+        raise BrokenRow(f"the row needs {need}", reason="no answer")
+    return list(map(str, answers))
 
 
 def is_right(answer: str, right_answers: Sequence[str]) -> bool:

@@ -1,0 +1,130 @@
+"""A bidirectional model that knows the time and predicts lengths (Kim et al., 2025, arXiv:2509.01025)."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from monet_ds.models.loading import Placement
+from monet_ds.models.trainable import TrainableModel, TrainingPlan
+from monet_ds.models.weights import Weight
+
+PREFIX = "additions."
+GAP_SCALE = 1024
+"""A constant of the published weights, whatever the rows' length."""
+_LONGEST_PERIOD = 10_000
+
+
+def time_features(times: Tensor, width: int) -> Tensor:
+    half = width // 2
+    angles = times.float()[:, None] * _LONGEST_PERIOD ** -(torch.arange(half, device=times.device) / half)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+class _FloatLinear(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        return F.linear(states.float(), self.weight.float(), self.bias.float())
+
+
+class LengthHead(nn.Module):
+    """The expected number of absent tokens before a position, in fp32."""
+
+    def __init__(self, width: int, initial_gap: float | None) -> None:
+        super().__init__()
+        self.norm, self.proj1, self.proj2 = (
+            nn.LayerNorm(width),
+            nn.Linear(width, width),
+            _FloatLinear(width, 1),
+        )
+        if initial_gap is not None:
+            nn.init.constant_(self.proj2.bias, math.log(math.expm1(initial_gap / GAP_SCALE)))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return GAP_SCALE * F.softplus(self.proj2(F.gelu(self.proj1(self.norm(states)))))[..., 0]
+
+
+class Additions(nn.Module):
+    def __init__(self, width: int, groups: int, initial_gap: float | None) -> None:
+        super().__init__()
+        self.time_mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
+        self.modulations = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(groups))
+        self.length_head = LengthHead(width, initial_gap)
+        for parameter in self.modulations.parameters():
+            nn.init.zeros_(parameter)
+
+
+@dataclass(frozen=True)
+class AdditionsPlan:
+    width: int
+    layers: int
+    layers_a_group: int
+    initial_gap: float | None
+    seed: int
+
+    def build(self, device: torch.device | str, stored: Mapping[str, Weight] | None = None) -> Additions:
+        """Drawn on the CPU and before any sharding, so that every layout starts from the same values."""
+        is_meta = torch.device(device).type == "meta"
+        with torch.random.fork_rng(devices=[]), torch.device("meta" if is_meta else "cpu"):
+            torch.default_generator.manual_seed(self.seed + 1)  # the adapters have drawn from the seed itself
+            additions = Additions(self.width, -(-self.layers // self.layers_a_group), self.initial_gap)
+        if stored and not is_meta:
+            additions.load_state_dict(
+                {name.removeprefix(PREFIX): each.read() for name, each in stored.items()}
+            )
+        return additions
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {PREFIX + name: tuple(each.shape) for name, each in self.build("meta").named_parameters()}
+
+
+class FlexModel(TrainableModel):
+    def __init__(
+        self, plan: TrainingPlan, additions: AdditionsPlan, stored: Mapping[str, Weight], placement: Placement
+    ) -> None:
+        super().__init__(plan, placement)
+        self.additions = additions.build(placement.device, stored).to(placement.device, placement.dtype)
+        self._layers_a_group = additions.layers_a_group
+
+    def states(self, input_ids: Tensor, attention_mask: Tensor | None, times: Tensor) -> Tensor:
+        """The decoder's final states. `attention_mask` is [rows, length] and boolean."""
+        decoder, hidden = self.pretrained.model, self.embed(input_ids)
+        embedded = self.additions.time_mlp(time_features(times, hidden.shape[-1]).to(hidden.dtype))
+        # Once a pass, so that ZeRO-3 gathers each map once.
+        modulations = [each(embedded)[:, None].chunk(2, -1) for each in self.additions.modulations]
+        angles = decoder.rotary_emb(hidden, torch.arange(hidden.shape[1], device=hidden.device)[None])
+        mask = None if attention_mask is None else attention_mask[:, None, None]
+        run: Callable[..., Tensor] = run_modulated
+        if self.plan.config.train.activation_checkpointing and torch.is_grad_enabled():
+            run = partial(checkpoint, run_modulated, use_reentrant=False)
+        for number, layer in enumerate(decoder.layers):
+            hidden = run(layer, hidden, *modulations[number // self._layers_a_group], angles, mask)
+        return decoder.norm(hidden)
+
+
+def run_modulated(
+    layer: Any,
+    hidden: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Tensor | None,
+) -> Tensor:
+    """A decoder layer with AdaLN after both norms. The time is an argument, so recomputation sees it too."""
+    factor = 1 + scale
+    normed = torch.addcmul(shift, layer.input_layernorm(hidden), factor)
+    hidden = (
+        hidden
+        + layer.self_attn(
+            hidden_states=normed,
+            position_embeddings=position_embeddings,
+            attention_mask=attention_mask,
+            is_causal=False,
+        )[0]
+    )
+    return hidden + layer.mlp(torch.addcmul(shift, layer.post_attention_layernorm(hidden), factor))

@@ -1,0 +1,35 @@
+"""`alphabet-flexmdm` and `alphabet-llada`: recite the alphabet from a letter on, for a length to be learned.
+
+The prompt says nothing of the length, which has two peaks.
+"""
+
+import random
+import string
+from pathlib import Path
+
+from monet_ds.presets.sample_rows import write_rows
+from monet_ds.presets.tiny_models import write_llada
+
+_WEIGHTS = [2, 6, 10, 6, 2, 1, 1, 1, 2, 4, 7, 8, 5, 2, 1]
+LENGTH_SHARES = {length: weight / sum(_WEIGHTS) for length, weight in enumerate(_WEIGHTS, 2)}
+_ROWS = {"train": 20_000, "eval": 256, "prompts": 2000}
+
+
+def recital(first: str, length: int) -> str:
+    """After z it goes on with a."""
+    start = string.ascii_lowercase.index(first)
+    return "".join(f" {letter}" for letter in (2 * string.ascii_lowercase)[start : start + length])
+
+
+def write(folder: Path) -> None:
+    rng, texts = random.Random(0), []
+    for name, count in _ROWS.items():
+        letters = rng.choices(string.ascii_lowercase, k=count)
+        lengths = rng.choices(list(LENGTH_SHARES), _WEIGHTS, k=count)
+        rows = [
+            {"id": letter, "prompt": f"From {letter}:", "answer": recital(letter, length)}
+            for letter, length in zip(letters, lengths, strict=True)
+        ]
+        write_rows(folder / "data" / f"{name}.jsonl", rows)
+        texts += [row["prompt"] + row["answer"] for row in rows]
+    write_llada(folder / "model", texts, width=128, layers=3)

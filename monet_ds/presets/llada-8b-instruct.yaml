@@ -1,0 +1,45 @@
+# LoRA fine-tuning of LLaDA-8B-Instruct (arXiv:2502.09992) on dialogues. It has never been run.
+# Put train.jsonl beside this file, with rows {"messages": [{"role": ..., "content": ...}, ...]}.
+version: 1
+recipe: llada
+output_dir: run
+deepspeed: zero3
+
+model:
+  path: GSAI-ML/LLaDA-8B-Instruct
+
+lora:  # to train all weights, remove this and set the paper's rate, 2.5e-5
+  rank: 32
+  alpha: 64
+  dropout: 0.05
+  targets: [q_proj, k_proj, v_proj, attn_out, ff_proj, up_proj, down_proj]
+
+data:
+  train: train.jsonl
+  holdout: 0.01
+  max_length: 4096
+
+llada:
+  objective: sft
+  turns: random  # each draw trains one of a dialogue's answers
+  pad_to_multiple: 64
+
+train:
+  epochs: 3
+  global_batch_size: 256
+  micro_batch_size: 4
+  activation_checkpointing: true
+  eval_every: 200
+
+optimizer:
+  lr: 1.0e-4
+  weight_decay: 0.1
+
+schedule:
+  decay: cosine
+  warmup_steps: 50
+  min_ratio: 0.1
+
+generate:
+  length: 256
+  block_length: 32

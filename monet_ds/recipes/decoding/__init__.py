@@ -1,0 +1,1 @@
+"""What the recipes share of `generate` and `eval --answers`."""

@@ -1,0 +1,110 @@
+"""The config with which a run, a model or an adapter decodes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from monet_ds.config.fields import is_hub_model, merged
+from monet_ds.config.loader import FindSchema, build_config
+from monet_ds.config.moved import RUN_FILE
+from monet_ds.config.schema import RunConfig
+from monet_ds.config.stored_runs import MANIFEST_FILE, UNTRAINED, Wanted, load_run
+from monet_ds.environment import prepare_process
+from monet_ds.errors import UserError
+from monet_ds.files import read_json_object
+from monet_ds.progress import say
+from monet_ds.recipes.saved_settings import read_settings
+
+UNUSED_ROWS = "unused.jsonl"
+_ADAPTER_CONFIG, _AUTHORS_FILE = "adapter_config.json", "pytorch_model.bin"
+_RECIPES = ("latent", "llada", "flexmdm")
+# What the FlexMDM authors' scripts train. Their file records none of it.
+_AUTHORS_BASE = "GSAI-ML/LLaDA-8B-Base"
+_AUTHORS_LORA = {"rank": 128, "alpha": 128, "targets": ["q_proj", "k_proj", "v_proj", "transformer.ff_out"]}
+
+
+def load_for_decoding(
+    wanted: Wanted, overrides: Sequence[str], find_schema: FindSchema
+) -> tuple[RunConfig, Wanted]:
+    """It has no teacher."""
+    if _is_model(wanted.path):
+        if wanted.checkpoint or wanted.ema:
+            raise UserError(f"{wanted.path} is a model, not a run. Leave out --checkpoint and --ema.")
+        # A run must name these. Nothing is written there, and the rows come from the command.
+        frame = {"mode": "test", "output_dir": str(Path.cwd()), "data": {"test": UNUSED_ROWS}}
+        settings = merged(frame, _settings_of(wanted.path))
+        config = build_config(settings, {}, wanted.path / "config.json", overrides, find_schema)
+        wanted = wanted._replace(checkpoint=UNTRAINED)
+    else:
+        config, wanted = load_run(wanted, overrides, find_schema)
+    if config.recipe not in _RECIPES:
+        raise UserError(f"Only the shipped recipes can generate, but this is a run of {config.recipe}.")
+    return config.without_teacher(), wanted
+
+
+def _is_model(path: Path) -> bool:
+    if not path.exists():
+        return is_hub_model(str(path), Path.cwd()) and not path.parent.exists()
+    if (path / RUN_FILE).is_file() or (path / MANIFEST_FILE).is_file():
+        return False
+    return _is_authors(path) or any(
+        any(path.glob(name)) for name in (_ADAPTER_CONFIG, "config.json", "*/config.json")
+    )
+
+
+def _is_authors(path: Path) -> bool:
+    return path.suffix == ".bin" or ((path / _AUTHORS_FILE).is_file() and not (path / "config.json").exists())
+
+
+def _settings_of(path: Path) -> dict[str, Any]:
+    source = str(path.absolute() if path.exists() else path)
+    if _is_authors(path):
+        say(f"{source} is taken to be a FlexMDM as its authors save one, which is given prompts as they are.")
+        own = {"recipe": "flexmdm", "flexmdm": {"chat_template": False}, "lora": dict(_AUTHORS_LORA)}
+        return own | {"model": {"path": _AUTHORS_BASE}, "pretrained": {"path": source}}
+
+    settings: dict[str, Any] = {"model": {"path": source}}
+    if (path / _ADAPTER_CONFIG).is_file():
+        adapter = read_json_object(path / _ADAPTER_CONFIG)
+        lora = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
+        settings = {
+            "model": {"path": adapter.get("base_model_name_or_path")},
+            "lora": {key: adapter.get(name) for key, name in lora.items()},
+            "pretrained": {"path": source},
+        }
+    else:
+        path = _described(source).folder
+    recipe, trained = next(
+        ((name, found) for name in _RECIPES if (found := read_settings(name, path))), None
+    ) or _guess(path, settings)
+    if recipe == "latent":
+        own = {
+            "latent": {"stage": 3, **trained, "alignment_weight": 0},
+            "data": {"image_root": str(Path.cwd())},
+        }
+    else:
+        own = {"data": {key: trained.pop(key) for key in {"max_length"} & trained.keys()}, recipe: trained}
+    return settings | own | {"recipe": recipe}
+
+
+def _guess(path: Path, settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The recipe and its settings, for a model that this project has not described."""
+    base = settings["model"]["path"]
+    if not base:
+        raise UserError(f"{path / _ADAPTER_CONFIG} names no base model. Set base_model_name_or_path there.")
+    if "vision_config" in _described(base).settings:
+        say(f"{path} does not say how it was trained. The defaults are stage 3's, with K = 8.")
+        return "latent", {"train_vision": "visual." in str(settings.get("lora"))}
+    say(f"{path} does not say how it was trained. For a model without chat, set llada.chat_template=false.")
+    tokenizer = path / "tokenizer_config.json"
+    mask = (
+        read_json_object(tokenizer).get("mask_token") if "lora" in settings and tokenizer.is_file() else None
+    )
+    return "llada", {"mask_token": mask if isinstance(mask, str) else None}
+
+
+def _described(source: str) -> Any:
+    prepare_process("auto")
+    from monet_ds.models.checkpoint import Checkpoint
+
+    return Checkpoint(source, fetch_weights=False)

@@ -1,0 +1,1 @@
+"""What the masked-diffusion recipes, llada and flexmdm, have in common."""

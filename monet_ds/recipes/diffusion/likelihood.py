@@ -1,0 +1,91 @@
+"""`eval --likelihood`: a Monte-Carlo bound for each held-out row, and the perplexity that follows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from monet_ds import activity
+from monet_ds.config.data import UNNAMED, Split
+from monet_ds.config.stored_runs import Wanted
+from monet_ds.engine.feeds import open_sets
+from monet_ds.engine.scoring import choose_split
+from monet_ds.engine.totals import Record, prefixed
+from monet_ds.errors import TrainingError
+from monet_ds.progress import say
+from monet_ds.recipes.decoding.reports import Report, load_whole, summarise
+from monet_ds.recipes.decoding.rows import Question, questions_of
+from monet_ds.recipes.diffusion.recipe import DiffusionRecipe
+from monet_ds.recipes.diffusion.sharing import for_all_rows
+
+_LARGEST_EXPONENT = 700
+
+
+class Estimate(NamedTuple):
+    tokens: int
+    bound: float
+    """On the negative log-likelihood."""
+    variance: float
+    """Of `bound`. One batch of copies cannot tell it, and gives NaN."""
+
+
+def score_likelihood(recipe: DiffusionRecipe, wanted: Wanted, split: Split | None) -> Report:
+    config = recipe.config.model_copy(update={"mode": "test"})
+    split = choose_split(config, split)
+    sets = {name: questions_of(feed.corpus) for name, feed in open_sets(config, recipe.reader, split).items()}
+    model, report = load_whole(recipe, wanted)
+    found = {name: _estimate_all(recipe, model, rows) for name, rows in sets.items()}
+
+    metrics = _pooled([estimate for estimates in found.values() for estimate in estimates])
+    for name, estimates in found.items():
+        metrics |= prefixed(name, _pooled(estimates)) if name != UNNAMED else {}
+    say(f"likelihood of {split}: {summarise(metrics)}")
+    rows = [
+        {
+            "set": None if name == UNNAMED else name,
+            **row.identity(),
+            "tokens": estimate.tokens,
+            "log_likelihood": -estimate.bound,
+            "standard_error": _root(estimate.variance),
+        }
+        for name in sets
+        for row, estimate in zip(sets[name], found[name], strict=True)
+    ]
+    settings = config.likelihood.model_dump()
+    return report | {"split": split, "likelihood": settings, "metrics": metrics, "rows": rows}
+
+
+def _estimate_all(recipe: DiffusionRecipe, model: Any, rows: Sequence[Question]) -> list[Estimate]:
+    settings = recipe.config.likelihood
+    rounds = -(-settings.copies // settings.batch_size)
+
+    def estimate(number: int) -> Estimate:
+        rng, totals = np.random.default_rng([recipe.config.seed, number]), np.zeros(rounds)
+        parts = recipe.reader.scored_parts(rows[number].fields, rng)
+        for part in parts:
+            for each in range(rounds):
+                totals[each] += recipe.estimate_bound(model, part, rng)
+                activity.tick()
+        if not np.isfinite(totals).all():
+            raise TrainingError(
+                f"The likelihood of {rows[number].location} is not finite. Check the weights."
+            )
+        tokens = sum(len(part.token_ids[part.noised]) for part in parts)
+        return Estimate(tokens, float(totals.mean()), totals.var(ddof=1) / rounds if rounds > 1 else math.nan)
+
+    return for_all_rows("scoring row", rows, 1, lambda numbers: list(map(estimate, numbers)))
+
+
+def _pooled(estimates: Sequence[Estimate]) -> Record:
+    tokens, bound, variance = map(sum, zip(*estimates, strict=True))
+    return {
+        "log_likelihood": -bound / len(estimates),
+        "nll_per_token": bound / tokens,
+        "standard_error": _root(variance / tokens**2),
+        "perplexity_bound": math.exp(bound / tokens) if bound / tokens < _LARGEST_EXPONENT else None,
+    }
+
+
+def _root(variance: float) -> float | None:
+    return None if math.isnan(variance) else math.sqrt(variance)

@@ -1,0 +1,91 @@
+"""What both recipes do with a bidirectional language model."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from monet_ds.errors import UserError
+from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.models.footprint import STATES_OUTSIDE_LAYERS, Footprint, Stack, embedding_gathers
+from monet_ds.models.llada import bidirectional_skeleton
+from monet_ds.models.llada_names import llada_name
+from monet_ds.models.llada_saving import LladaSaver
+from monet_ds.models.saving import Saver
+from monet_ds.models.trainable import TrainableModel, TrainingPlan
+from monet_ds.recipes.diffusion.config import DiffusionRun
+from monet_ds.recipes.diffusion.reader import Prompt
+from monet_ds.recipes.diffusion.texts import Example
+from monet_ds.recipes.pretrained import PretrainedRecipe
+from monet_ds.recipes.saved_settings import save_settings
+
+
+class Draft(NamedTuple):
+    """A reply as it stands after a step of the sampler."""
+
+    token_ids: list[int]
+    is_finished: bool
+    """Whether it has had room enough."""
+
+
+class DiffusionRecipe(PretrainedRecipe):
+    reader_class: ClassVar[Any]
+    reader: Any
+    more_room: ClassVar[str]
+    """The remedy for replies that could not end."""
+
+    def __init__(self, config: DiffusionRun) -> None:
+        super().__init__(config)
+        checkpoint = Checkpoint(config.model.path)
+        self.reader = reader = self.reader_class(config, checkpoint)
+        skeleton = bidirectional_skeleton(checkpoint, reader.new_tokens)
+        largest_id = max(len(reader.tokenizer) - 1, reader.mask_id, reader.eos_id)
+        rows = skeleton.model.config.vocab_size
+        if largest_id >= rows:
+            raise UserError(
+                f"{checkpoint.folder} uses token ids up to {largest_id}, but its embedding has {rows} rows. "
+                "Is the tokenizer this model's own?"
+            )
+        skeleton.model.config.mask_token_id = reader.mask_id
+        self.plan = TrainingPlan(skeleton, config, alias=llada_name)
+        self.group_names = self.plan.group_names
+        self.bases, self.preprocessor = {"model.path": checkpoint}, reader.tokenizer
+
+    @classmethod
+    def build_reader(cls, config: DiffusionRun) -> Any:
+        return cls.reader_class(config, Checkpoint(config.model.path, fetch_weights=False))
+
+    @abstractmethod
+    def drafts(
+        self, model: Any, prompts: Sequence[Prompt], rngs: Sequence[np.random.Generator]
+    ) -> Iterator[list[Draft]]:
+        """After each step of the sampler, on whole weights. Each prompt has random numbers of its own."""
+
+    @abstractmethod
+    def estimate_bound(self, model: Any, example: Example, rng: np.random.Generator) -> float:
+        """From one batch of copies: an upper bound, in expectation, on the negative log-likelihood."""
+
+    def trainable(self, model: TrainableModel) -> TrainableModel:
+        return model
+
+    def exporter(self) -> type[Saver]:
+        is_llada = self.bases["model.path"].settings["model_type"] == "llada"
+        return LladaSaver if is_llada and self.config.export.names == "base" else Saver
+
+    def describe(self, folder: Path) -> None:
+        save_settings(self.config.method_name, self.config.saved_settings(), folder)
+
+
+def decoder_footprint(model: TrainableModel, stack: Stack, length: int) -> Footprint:
+    decoder = model.pretrained.model
+    return Footprint(
+        parts={"embedding": decoder.embed_tokens, "head": model.head, "decoder": decoder},
+        stacks=[stack],
+        other_bytes=STATES_OUTSIDE_LAYERS * stack.input,
+        supervised=length,
+        head=model.head.weight,
+        gathers=[(decoder.layers, 2), (model.head, 2), *embedding_gathers(decoder)],
+        reductions=[(model, 1)],
+    )

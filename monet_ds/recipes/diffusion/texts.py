@@ -1,0 +1,130 @@
+"""From a row's text to tokens: a document, or a prompt and its answer."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from monet_ds.data.packed import PackedRows
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
+from monet_ds.data.text import Message, TextEncoder
+from monet_ds.recipes.diffusion.config import DiffusionRun
+
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+class Example(NamedTuple):
+    token_ids: list[int]
+    prompt_length: int
+    """The tokens from here on are noised."""
+    suffix_length: int = 0
+    """But for so many at the end."""
+
+    @property
+    def noised(self) -> slice:
+        return slice(self.prompt_length, len(self.token_ids) - self.suffix_length)
+
+
+class Turn(NamedTuple):
+    history: list[Message]
+    answer: str
+
+
+class TextRows:
+    def __init__(self, config: DiffusionRun, tokenizer: Any, eos_id: int, mask_id: int) -> None:
+        self._data, self._settings, self._section = config.data, config.method, config.method_name
+        self.text, self._mask_id = TextEncoder(tokenizer), mask_id
+        # Columns that the user has named win over a `messages` column that the rows also carry.
+        keys = {"prompt_column", "answer_column"}
+        self._names_columns = bool(self._data.model_dump(include=keys, exclude_defaults=True))
+        # LLaDA's tokenizer and Qwen's add nothing; Llama's starts every text with BOS.
+        wrapped = tokenizer.encode("a")
+        self.bos: list[int] = wrapped[:1] if wrapped[:1] == [tokenizer.bos_token_id] else []
+        self.packed = PackedRows(tokenizer, [*self.bos, eos_id])
+        self.has_template = self._settings.has_prompts and self._settings.chat_template
+
+    def is_chat(self, row: Fields) -> bool:
+        return row.get("messages") is not None and not self._names_columns
+
+    def document_text(self, row: Fields) -> str:
+        text = self.column(row, "text_column")
+        if not text.strip():
+            raise DroppedRow("no text")
+        return text
+
+    def given_tokens(self, row: Fields) -> list[int]:
+        token_ids = self.packed.unpack(row)
+        if self._mask_id in token_ids:
+            raise BrokenRow(f"its input_ids hold the mask token, {self._mask_id}")
+        return token_ids
+
+    def turns(self, row: Fields) -> list[Turn]:
+        """Those that a draw may train on. The row's last answer is the last of them."""
+        if not self.is_chat(row):
+            turns = [Turn(self._question(row), self.column(row, "answer_column"))]
+        else:
+            messages = self._messages(row)
+            if len(messages) < 2 or messages[-1]["role"] != "assistant":
+                raise BrokenRow(
+                    "its messages must be a prompt followed by an answer with the role 'assistant'"
+                )
+            first = 1 if self._settings.turns == "random" else len(messages) - 1
+            answers = (
+                place for place in range(first, len(messages)) if messages[place]["role"] == "assistant"
+            )
+            turns = [Turn(messages[:place], messages[place]["content"]) for place in answers]
+        if not turns[-1].answer.strip():
+            raise DroppedRow("an empty answer")
+        return [turn for turn in turns if turn.answer.strip()]
+
+    def draw_turn(self, row: Fields, rng: np.random.Generator) -> Turn:
+        turns = self.turns(row)
+        return turns[int(rng.integers(len(turns))) if len(turns) > 1 else 0]
+
+    def exchange(self, turn: Turn) -> Example:
+        """Under a template, the answer includes the token that ends its turn."""
+        if self.has_template:
+            prompt, answer = map(self.text.encode, self.text.render_exchange(*turn))
+        else:
+            prompt, answer = (
+                self.bos + self.text.encode(turn.history[0]["content"]),
+                self.text.encode(turn.answer),
+            )
+        return Example(prompt + answer, len(prompt))
+
+    def prompt_tokens(self, row: Fields) -> list[int]:
+        """To be continued. A dialogue's last answer is left out."""
+        history = self._messages(row) if self.is_chat(row) else self._question(row)
+        if history and history[-1]["role"] == "assistant":
+            history.pop()
+        if not history:
+            raise BrokenRow("its messages hold no prompt")
+        if self.has_template:
+            return self.text.encode(self.text.render(history, open_answer=True))
+        return self.bos + self.text.encode(history[0]["content"])
+
+    def column(self, row: Fields, key: str) -> str:
+        name = getattr(self._data, key)
+        if name not in row and "input_ids" in row and self._settings.has_prompts:
+            raise BrokenRow(
+                f"the row has no '{name}'. To train on its input_ids, change {self._section}.objective"
+            )
+        if name not in row:
+            raise BrokenRow(f"the row has no '{name}'. Set data.{key} to one of {list(row)}")
+        value = row[name]
+        # A spreadsheet's export turns the answer 42 into a number.
+        return str(value) if type(value) in (int, float) else self.text.literal(field(row, name, str))
+
+    def _question(self, row: Fields) -> list[Message]:
+        return [{"role": "user", "content": self.column(row, "prompt_column")}]
+
+    def _messages(self, row: Fields) -> list[Message]:
+        if not self.has_template:
+            cause = "chat_template is false" if self._settings.has_prompts else "objective uses none"
+            raise BrokenRow(f"a row of messages needs a template, but {self._section}.{cause}")
+        messages = []
+        for number, message in enumerate(field(row, "messages", list), 1):
+            role, content = (field(message, key, str, f"message {number}") for key in ("role", "content"))
+            if role not in _ROLES:
+                raise BrokenRow(f"message {number} has the role {role!r}, not one of {', '.join(_ROLES)}")
+            messages.append({"role": role, "content": self.text.literal(content)})
+        return messages

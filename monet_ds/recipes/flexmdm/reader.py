@@ -1,0 +1,154 @@
+"""FlexMDM's rows, from raw text or from its authors' token columns. This needs no weights."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from monet_ds.data.reader import Role, Seat, Span
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, field
+from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.recipes.diffusion.reader import DiffusionReader, Prompt
+from monet_ds.recipes.diffusion.texts import Example, Turn
+from monet_ds.recipes.flexmdm.batch import FlexBatch, Layout, collate
+from monet_ds.recipes.flexmdm.config import FlexRun
+from monet_ds.recipes.flexmdm.interpolant import NoisedRow, noise, time_of
+from monet_ds.recipes.flexmdm.schedules import Schedules
+from monet_ds.recipes.flexmdm.splitting import split_document
+
+BOUNDARY = "<infill-boundary>"
+
+
+class FlexReader(DiffusionReader):
+    def __init__(self, config: FlexRun, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
+        self._settings, self._data, self.schedules = config.flexmdm, config.data, Schedules.of(config.flexmdm)
+        self.layout = Layout(self.mask_id, self.eos_id, self.max_length, config.flexmdm.pads == "all")
+        self._boundary = self.text.encode(BOUNDARY)
+        self._breaks = [2 * self.text.encode("\n"), self.text.encode("\n\n")]
+
+    def measure(self, fields: Fields) -> Measure:
+        _fixed_draw(fields)
+        if self._settings.has_prompts and not self._is_tokenised(fields):
+            examples = list(map(self._exchange, self.rows.turns(fields)))
+        else:
+            examples = self.scored_parts(fields, np.random.default_rng(0))
+        return Measure(max(len(example.token_ids) for example in examples))
+
+    def decode(self, fields: Fields, rng: np.random.Generator) -> NoisedRow:
+        return self.decode_seated(fields, rng, None)
+
+    def decode_seated(self, fields: Fields, rng: np.random.Generator, seat: Seat | None) -> NoisedRow:
+        time = time_of(rng.random(), seat if self._settings.low_discrepancy else None)
+        if seat and seat.is_held_out and (fixed := _fixed_draw(fields)) is not None:
+            time = time_of(fixed)
+        if self._settings.has_prompts and not self._is_tokenised(fields):
+            example = self._exchange(self.rows.draw_turn(fields, rng))
+        else:
+            parts = self.scored_parts(fields, rng)
+            example = parts[int(rng.integers(len(parts))) if len(parts) > 1 else 0]
+        return noise(example, time, self.schedules, rng)
+
+    def collate(self, samples: Sequence[NoisedRow]) -> FlexBatch:
+        return collate(samples, self.layout, self.schedules)
+
+    def preview(self, sample: NoisedRow) -> list[Span]:
+        example = sample.example
+        roles: list[Role] = ["absent"] * len(example.token_ids)
+        for place, is_masked in zip(sample.survivors, sample.is_masked, strict=True):
+            is_noised = example.noised.start <= place < example.noised.stop
+            roles[place] = "masked" if is_masked else "supervised" if is_noised else "context"
+        insertion, unmasking = (schedule.hazard(sample.time) for schedule in self.schedules)
+        weights = [{"absent": insertion, "masked": unmasking}.get(role, 0.0) for role in roles]
+        return self.text.spans(example.token_ids, roles, weights)
+
+    def prompt(self, fields: Fields) -> Prompt:
+        prefix = self.rows.prompt_tokens(fields)[0 if self._settings.has_prompts else len(self.rows.bos) :]
+        suffix = []
+        if fields.get("suffix") is not None:
+            suffix = self.text.encode(self.text.literal(field(fields, "suffix", str)))
+        if self._settings.objective == "infilling":
+            prefix, suffix = prefix + self._boundary, self._boundary + suffix
+        elif suffix and self._settings.has_prompts:
+            raise BrokenRow("it has a suffix, but the model was trained with flexmdm.objective=prompted")
+        self.require_room(len(prefix) + len(suffix) + 1)
+        return Prompt(prefix, suffix)
+
+    def scored_parts(self, fields: Fields, rng: np.random.Generator) -> list[Example]:
+        is_tokenised = self._is_tokenised(fields)
+        if self._settings.objective == "transfer":
+            token_ids = self._unpadded(fields) if is_tokenised else self.document_tokens(fields)
+            if not (pieces := self.split_document(token_ids)):
+                raise DroppedRow("no text")
+            return [Example(piece, 0) for piece in pieces]
+        if self._settings.objective == "infilling":
+            return [self._infilling(fields, rng)]
+        if is_tokenised:
+            return [self._checked(Example(self._unpadded(fields), _count(fields, "prompt_lengths")))]
+        return [self._exchange(self.rows.turns(fields)[-1])]
+
+    def document_tokens(self, fields: Fields) -> list[int]:
+        return self.text.encode(self.document_text(fields))
+
+    def split_document(self, token_ids: list[int]) -> list[list[int]]:
+        return split_document(token_ids, self.max_length, self._breaks)
+
+    def _is_tokenised(self, fields: Fields) -> bool:
+        """Tokens win, since the authors' folders keep their raw columns beside them."""
+        return fields.get("input_ids") is not None
+
+    def _unpadded(self, fields: Fields) -> list[int]:
+        return self._without_last_pads(self.rows.given_tokens(fields))
+
+    def _without_last_pads(self, token_ids: list[int]) -> list[int]:
+        """Insertion decides the length, so no EOS is needed. A last one could not be told from a pad."""
+        end = len(token_ids)
+        while end and token_ids[end - 1] == self.eos_id:
+            end -= 1
+        return token_ids[:end]
+
+    def _exchange(self, turn: Turn) -> Example:
+        token_ids, prompt_length, _ = self.rows.exchange(turn)
+        return self._checked(Example(self._without_last_pads(token_ids), prompt_length))
+
+    def _checked(self, example: Example) -> Example:
+        if len(example.token_ids) <= example.prompt_length:
+            raise DroppedRow("an empty answer")
+        self.require_room(len(example.token_ids))
+        return example
+
+    def _infilling(self, fields: Fields, rng: np.random.Generator) -> Example:
+        if self._is_tokenised(fields):
+            token_ids, cutoff = self._unpadded(fields), _count(fields, "prefix_cutoff")
+        elif fields.get(self._data.text_column) is not None:
+            token_ids, cutoff = self.document_tokens(fields), 0
+        else:
+            token_ids, cutoff, _ = self.rows.exchange(self.rows.turns(fields)[-1])
+            token_ids, cutoff = token_ids[len(self.rows.bos) :], cutoff - len(self.rows.bos)
+        length, boundary = len(token_ids), self._boundary
+        if length - cutoff < 2:
+            raise DroppedRow("fewer than two tokens to choose a span from")
+        self.require_room(length + 2 * len(boundary))
+        start = int(cutoff + rng.random() * (length - 2 - cutoff))
+        end = int(start + 1 + rng.random() * (length - start - 1))
+        marked = token_ids[:start] + boundary + token_ids[start:end] + boundary + token_ids[end:]
+        return Example(marked, start + len(boundary), len(boundary) + length - end)
+
+
+def _count(fields: Fields, name: str) -> int:
+    value = fields.get(name)
+    if isinstance(value, list) and len(value) == 1:  # as a tokenizer's batch of one leaves it
+        (value,) = value
+    if value is None:
+        raise BrokenRow(
+            f"the row has input_ids but no '{name}'. For whole texts, set flexmdm.objective=transfer"
+        )
+    if type(value) is not int or value < 0:
+        raise BrokenRow(f"its '{name}' must be a whole number of tokens, got {value!r:.60}")
+    return value
+
+
+def _fixed_draw(fields: Fields) -> float | None:
+    value = fields.get("t")
+    if value is not None and not (type(value) in (int, float) and 0 <= value <= 1):
+        raise BrokenRow(f"its 't' must be a number from 0 to 1, got {value!r:.60}")
+    return value

@@ -1,0 +1,136 @@
+"""The FlexMDM recipe."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from monet_ds.data.reader import Seat
+from monet_ds.data.tensors import to_device
+from monet_ds.engine.recipe import Backprop, Loss
+from monet_ds.errors import UserError
+from monet_ds.models.flexmdm import PREFIX, AdditionsPlan, FlexModel, run_modulated
+from monet_ds.models.footprint import Footprint, trace_decoder
+from monet_ds.models.loading import Placement
+from monet_ds.models.saving import Saver
+from monet_ds.models.weights import ADDITIONS_FILE, Weight, open_weights, write_weights
+from monet_ds.recipes.diffusion.reader import Prompt
+from monet_ds.recipes.diffusion.recipe import DiffusionRecipe, Draft, decoder_footprint
+from monet_ds.recipes.diffusion.texts import Example
+from monet_ds.recipes.flexmdm.batch import INSERTION, UNMASKING, FlexBatch
+from monet_ds.recipes.flexmdm.config import FlexRun
+from monet_ds.recipes.flexmdm.interpolant import noise, time_of
+from monet_ds.recipes.flexmdm.reader import FlexReader
+from monet_ds.recipes.flexmdm.sampler import Sampler
+from monet_ds.recipes.flexmdm.stored import check_saved, from_authors, is_authors
+
+TOKEN_HEAD, NEW_MODULES = "token_head", "new_modules"
+_SMALLEST_GAP = 1e-6
+_LENGTH_HEAD_STATES = 6
+"""Its input, norm, projection and activation, and that again in fp32."""
+
+
+def gap_divergence(sizes: Tensor, predicted: Tensor) -> Tensor:
+    """Never negative, and least in expectation where the prediction is the mean size."""
+    # The prediction's floor is added, not clamped: below a clamp, a true gap could not pull it back up.
+    sizes, predicted = sizes.clamp(min=_SMALLEST_GAP), predicted + 1e-12
+    return predicted - sizes + sizes * (sizes.log() - predicted.log())
+
+
+class FlexRecipe(DiffusionRecipe):
+    reader_class = FlexReader
+    reader: FlexReader
+    more_room = "A prompt and its reply must fit data.max_length."
+
+    def __init__(self, config: FlexRun) -> None:
+        super().__init__(config)
+        settings, backbone = config.flexmdm, self.plan.skeleton.model.config
+        if "sliding_attention" in (getattr(backbone, "layer_types", None) or ()):
+            raise UserError(f"{config.model.path} has sliding-window layers, which FlexMDM does not support.")
+        if settings.train_head and config.lora and backbone.tie_word_embeddings:
+            raise UserError(
+                f"flexmdm.train_head is on, but the head of {config.model.path} is tied to its embedding. "
+                "Add lm_head to lora.targets instead."
+            )
+        self.term_weights = {UNMASKING: 1.0, INSERTION: 1.0}
+        self.group_names = [*self.plan.group_names, TOKEN_HEAD, NEW_MODULES]
+        self._additions = AdditionsPlan(
+            backbone.hidden_size,
+            backbone.num_hidden_layers,
+            settings.layers_per_modulation,
+            settings.initial_gap,
+            config.seed,
+        )
+        base = self.bases["model.path"]
+        self._stored_additions = open_weights(base.folder.glob(ADDITIONS_FILE))
+        if base.has_weights:
+            check_saved(config, self._additions, base.folder, self._stored_additions)
+
+    def build_model(self, placement: Placement) -> FlexModel:
+        model = FlexModel(self.plan, self._additions, self._stored_additions, placement)
+        if self.config.flexmdm.train_head:
+            model.head.weight.requires_grad_(True)
+        return model
+
+    def parameter_groups(self, model: FlexModel) -> dict[str, list[nn.Parameter]]:
+        head = model.head.weight
+        own = {TOKEN_HEAD: [head] * head.requires_grad, NEW_MODULES: list(model.additions.parameters())}
+        taken = {parameter for group in own.values() for parameter in group}
+        groups = model.parameter_groups().items()
+        return {name: [each for each in group if each not in taken] for name, group in groups} | own
+
+    def loss(self, model: FlexModel, batch: FlexBatch, backprop: Backprop | None) -> Loss:
+        states, gaps = model.states(batch.input_ids, batch.attention_mask, batch.times), batch.gaps
+        predicted = model.additions.length_head(states.flatten(0, 1)[gaps.rows])
+        insertion = (gaps.weights * gap_divergence(gaps.sizes, predicted)).sum()
+        return Loss({UNMASKING: model.head(states, targets=batch.targets), INSERTION: insertion})
+
+    def estimate_bound(self, model: FlexModel, example: Example, rng: np.random.Generator) -> float:
+        copies = min(self.config.likelihood.batch_size, self.config.likelihood.copies)
+        times = [time_of(rng.random(), Seat(number, copies, 0, True)) for number in range(copies)]
+        batch = self.reader.collate([noise(example, time, self.reader.schedules, rng) for time in times])
+        sums = self.loss(model, to_device(batch, model.head.weight.device), None).sums
+        return float(sum(sums.values())) / copies
+
+    def drafts(
+        self, model: FlexModel, prompts: Sequence[Prompt], rngs: Sequence[np.random.Generator]
+    ) -> Iterator[list[Draft]]:
+        def without_end(reply: list[int]) -> list[int]:
+            return reply[:-1] if reply and reply[-1] in reader.end_ids else reply
+
+        reader = self.reader
+        sampler = Sampler(model, reader.layout, reader.schedules, self.config.generate, len(reader.tokenizer))
+        for rows in sampler.steps(prompts, rngs):
+            yield [Draft(without_end(row.reply.tolist()), row.has_room) for row in rows]
+
+    def flops(self, model: FlexModel, lengths: Sequence[int]) -> Any:
+        """With one pad, the work depends on the noise, which only a row's own rank knows."""
+        layout = self.reader.layout
+        return model.decoder_flops(list(map(layout.width, lengths))) if layout.shows_all_pads else None
+
+    def footprint(self, model: FlexModel, batch: FlexBatch) -> Footprint:
+        def run(layer: Any, hidden: Tensor, **arguments: Any) -> Tensor:
+            scale, shift = hidden.new_empty(2, 1, 1, hidden.shape[-1], requires_grad=True)
+            return run_modulated(layer, hidden, scale, shift, **arguments)
+
+        stack = trace_decoder(model.pretrained.model, batch.longest, run)
+        plain = decoder_footprint(model, stack, batch.longest)
+        return plain._replace(
+            other_bytes=plain.other_bytes + _LENGTH_HEAD_STATES * stack.input,
+            gathers=[*plain.gathers, (model.additions, 2)],
+        )
+
+    def vet_pretrained(self, path: Path, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        if is_authors(stored):
+            return from_authors(self.config, self.plan, self._additions, path, stored)
+        check_saved(self.config, self._additions, path.parent if path.is_file() else path, stored)
+        return stored
+
+    def write(self, saver: Saver, folder: Path, merge: bool) -> None:
+        super().write(saver, folder, merge)
+        added = ((name, each) for name, each in saver.model.named_parameters() if name.startswith(PREFIX))
+        write_weights(
+            ((name, saver.read(each).to(saver.dtype)) for name, each in added), folder, ADDITIONS_FILE
+        )

@@ -1,0 +1,134 @@
+"""FlexMDM's sampler: each step reveals some masks, and inserts new ones into the gaps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monet_ds.data.tensors import to_device
+from monet_ds.models.flexmdm import FlexModel
+from monet_ds.recipes.decoding.sampling import draw_tokens, require_finite
+from monet_ds.recipes.diffusion.reader import Prompt
+from monet_ds.recipes.flexmdm.batch import Layout
+from monet_ds.recipes.flexmdm.config import GenerateSection
+from monet_ds.recipes.flexmdm.schedules import Schedules
+
+_LOGITS_AT_ONCE = 512
+
+
+@dataclass
+class Row:
+    prompt: Prompt
+    rng: np.random.Generator
+    reply: np.ndarray
+    """Only this changes, so nothing can be written into the prompt or the suffix."""
+    has_room: bool = True
+
+    def token_ids(self) -> np.ndarray:
+        return np.concatenate(
+            [np.array(self.prompt.prefix, int), self.reply, np.array(self.prompt.suffix, int)]
+        )
+
+
+@dataclass(frozen=True)
+class Sampler:
+    model: FlexModel
+    layout: Layout
+    schedules: Schedules
+    settings: GenerateSection
+    known_tokens: int
+    """The rows of the head from here on are spare."""
+
+    def steps(self, prompts: Sequence[Prompt], rngs: Sequence[np.random.Generator]) -> Iterator[list[Row]]:
+        rows = [Row(prompt, rng, np.empty(0, int)) for prompt, rng in zip(prompts, rngs, strict=True)]
+        device, steps = self.model.head.weight.device, self.settings.steps
+        for step in range(steps):
+            now, then = step / steps, (step + 1) / steps
+            input_ids, seen = self.layout.stack([row.token_ids() for row in rows])
+            times = torch.full((len(rows),), now, device=device)
+            states = self.model.states(input_ids.to(device), to_device(seen, device), times)
+            if step == steps - 1:
+                self._reveal(rows, states, None)
+            else:
+                self._reveal(rows, states, self.schedules.unmasking.share_between(now, then))
+                # The last step inserts nothing, so the one before it takes all that is still to come.
+                is_last_chance = step == steps - 2
+                self._insert(
+                    rows, states, 1 if is_last_chance else self.schedules.insertion.share_between(now, then)
+                )
+            yield rows
+
+    def _reveal(self, rows: Sequence[Row], states: Tensor, share: float | None) -> None:
+        """Without a share, all masks get their likeliest tokens."""
+        places, counts = zip(*(self._candidates(row, share) for row in rows), strict=True)
+        if not any(counts):
+            return
+        temperature = self.settings.temperature
+        if temperature is None:
+            temperature = float(self.settings.unmasking == "tau_leaping")
+        draws = torch.from_numpy(
+            np.concatenate([row.rng.random(len(own)) for row, own in zip(rows, places, strict=True)])
+        )
+        chunks = zip(
+            _at(states, rows, places).split(_LOGITS_AT_ONCE), draws.split(_LOGITS_AT_ONCE), strict=True
+        )
+        proposed = [self._propose(some, temperature if share else 0, own) for some, own in chunks]
+        tokens, confidence = (_by_row(torch.cat(parts), places) for parts in zip(*proposed, strict=True))
+        for number, row in enumerate(rows):
+            chosen = np.argsort(-confidence[number], kind="stable")[: counts[number]]
+            row.reply[places[number][chosen]] = tokens[number][chosen]
+
+    def _candidates(self, row: Row, share: float | None) -> tuple[np.ndarray, int]:
+        """The masks that may be revealed, and how many of them will be, at most."""
+        masks, settings = np.flatnonzero(row.reply == self.layout.mask_id), self.settings
+        if share is None:
+            return masks, len(masks)
+        if settings.unmasking == "tau_leaping":
+            # Its tokens' events add up to one Poisson count, and a lone event is a draw from the softmax.
+            masks = masks[row.rng.poisson(share, len(masks)) == 1]
+            return masks, len(masks)
+        count = int(row.rng.poisson(len(masks) * share))
+        if settings.unmasking == "leftmost":
+            masks = masks[:count]
+        if settings.window:
+            masks = masks[: min(int(settings.window_factor * count), settings.window)]
+        return masks if count else masks[:0], count
+
+    def _propose(self, states: Tensor, temperature: float, draws: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model.logits(states)[:, : self.known_tokens]
+        require_finite(logits)
+        logits[:, [self.layout.mask_id, *[self.layout.pad_id] * self.settings.ban_eos]] = -torch.inf
+        probabilities = logits.softmax(1)
+        if self.settings.unmasking == "entropy":
+            confidence = -torch.special.entr(probabilities).sum(1)
+        else:
+            first, second = probabilities.topk(2).values.T
+            confidence = first - second if self.settings.unmasking == "margin" else first
+        return draw_tokens(logits, temperature, draws), confidence
+
+    def _insert(self, rows: Sequence[Row], states: Tensor, share: float) -> None:
+        places = [np.arange(len(row.reply) + 1) for row in rows]
+        gaps = self.model.additions.length_head(_at(states, rows, places))
+        require_finite(gaps)
+        for row, own, expected in zip(rows, places, _by_row(gaps.double() * share, places), strict=True):
+            if self.settings.insertion == "poisson":
+                counts = row.rng.poisson(expected)
+            else:
+                counts = (expected + row.rng.random(len(own))).astype(int)
+            if sum(map(len, row.prompt)) + len(row.reply) + counts.sum() > self.layout.max_length:
+                row.has_room = False
+            elif counts.any():
+                row.reply = np.insert(row.reply, own.repeat(counts), self.layout.mask_id)
+
+
+def _at(states: Tensor, rows: Sequence[Row], places: Sequence[np.ndarray]) -> Tensor:
+    """`places` count from the start of each reply."""
+    starts = (number * states.shape[1] + len(row.prompt.prefix) for number, row in enumerate(rows))
+    flat = np.concatenate([start + own for start, own in zip(starts, places, strict=True)])
+    return states.flatten(0, 1)[torch.from_numpy(flat).to(states.device)]
+
+
+def _by_row(values: Tensor, places: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return np.split(values.cpu().numpy(), np.cumsum([len(own) for own in places])[:-1])

@@ -1,0 +1,123 @@
+"""Trained additions that a run starts from: in a saved FlexMDM, or in its authors' `pytorch_model.bin`."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monet_ds import distributed
+from monet_ds.errors import UserError, some
+from monet_ds.models.flexmdm import PREFIX, AdditionsPlan
+from monet_ds.models.llada_names import llama_name
+from monet_ds.models.lora import ADAPTER, PEFT_PREFIX
+from monet_ds.models.trainable import TrainingPlan
+from monet_ds.models.weights import Weight
+from monet_ds.progress import say
+from monet_ds.recipes.flexmdm.config import MODEL_KEYS, FlexRun
+from monet_ds.recipes.saved_settings import read_settings
+
+_BACKBONE = "backbone." + PEFT_PREFIX
+_MODULES = {"time_mlp.": "time_mlp.", "scalar_length_head.": "length_head."}
+_MODULATION = re.compile(r"model\.transformer\.blocks\.(\d+)\.temb_mod\.(\w+)")
+_LORA = re.compile(rf"(.+)\.lora_A\.{ADAPTER}\.weight")
+
+
+def check_saved(config: FlexRun, plan: AdditionsPlan, folder: Path, stored: Mapping[str, Weight]) -> None:
+    """`stored` lies in `folder`. A model that is no FlexMDM passes, and gets new additions."""
+    trained = read_settings("flexmdm", folder)
+    _require_settings(config, folder, {key: trained[key] for key in MODEL_KEYS if key in trained})
+    if trained or any(name.startswith(PREFIX) for name in stored):
+        _require_additions(plan, folder, stored)
+
+
+def is_authors(stored: Mapping[str, Weight]) -> bool:
+    return any(name.startswith((_BACKBONE, "scalar_length_head.")) for name in stored)
+
+
+def from_authors(
+    config: FlexRun, plan: TrainingPlan, additions: AdditionsPlan, path: Path, stored: Mapping[str, Weight]
+) -> dict[str, Weight]:
+    """Under our names, and without the base's own weights. Every rank must call this."""
+    _require_settings(config, path, {"pads": "all"})
+    renamed, copies = dict[str, Weight](), list[tuple[str, Weight]]()
+    for name, weight in stored.items():
+        own = _own_name(name, additions.layers_a_group)
+        if renamed.setdefault(own, weight) is not weight:
+            copies.append((own, weight))
+    _require_adapters(config, plan, path, renamed)
+    _require_additions(additions, path, renamed)
+
+    def find_unchanged() -> set[str]:
+        if not all(_equal(weight, renamed[name]) for name, weight in copies):
+            raise UserError(
+                f"the blocks in {path} do not share their AdaLN maps {additions.layers_a_group} by "
+                f"{additions.layers_a_group}. Set flexmdm.layers_per_modulation as in its training."
+            )
+        base = {llama_name(name): weight for name, weight in plan.skeleton.checkpoint.tensors.items()}
+        trained = (name for name in renamed if name.startswith(PREFIX) or ".lora_" in name)
+        if surplus := sorted(renamed.keys() - {*base, *trained}):
+            raise UserError(f"{path} holds {some(surplus)}, for which {config.model.path} has no place.")
+        shared = renamed.keys() & base.keys()
+        unchanged = {name for name in shared if _equal(renamed[name], base[name])}
+        if changed := len(shared - unchanged):
+            say(f"{changed} frozen tensors of {path} differ from those of model.path, and replace them.")
+        return unchanged
+
+    unchanged = distributed.on_first_rank(find_unchanged)
+    say(f"{path} records no schedule. Its insertion is taken to be {config.flexmdm.insertion_schedule}.")
+    return {name: weight for name, weight in renamed.items() if name not in unchanged}
+
+
+def _own_name(name: str, layers_a_group: int) -> str:
+    for theirs, ours in _MODULES.items():
+        if name.startswith(theirs):
+            return PREFIX + ours + name.removeprefix(theirs)
+    name = name.removeprefix(_BACKBONE)
+    if found := _MODULATION.fullmatch(name):  # each block of a group lists the map that they share
+        return f"{PREFIX}modulations.{int(found[1]) // layers_a_group}.{found[2]}"
+    return llama_name(name).replace(".base_layer.", ".")
+
+
+def _equal(first: Weight, second: Weight) -> bool:
+    """The authors' scripts hold the base in bf16, however it was stored."""
+    return first.shape == second.shape and torch.equal(value := first.read(), second.read().to(value.dtype))
+
+
+def _require_settings(config: FlexRun, path: Path, trained: Mapping[str, Any]) -> None:
+    other = [
+        f"flexmdm.{key}={value}" for key, value in trained.items() if getattr(config.flexmdm, key) != value
+    ]
+    if other and not config.checkpoint.allow_changes:
+        raise UserError(
+            f"{path} was trained with {' and '.join(other)}. Set that, or go on regardless with "
+            "checkpoint.allow_changes=true."
+        )
+
+
+def _require_additions(plan: AdditionsPlan, path: Path, stored: Mapping[str, Weight]) -> None:
+    expected = plan.shapes()
+    found = {name: weight.shape for name, weight in stored.items() if name.startswith(PREFIX)}
+    if not found:
+        raise UserError(f"{path} is a FlexMDM, but its time conditioning and length head are missing.")
+    if wrong := [name for name in expected | found if expected.get(name) != found.get(name)]:
+        raise UserError(
+            f"The added modules in {path} do not fit the model: {some(wrong, 3)}. Check model.path and "
+            "flexmdm.layers_per_modulation."
+        )
+
+
+def _require_adapters(config: FlexRun, plan: TrainingPlan, path: Path, stored: Mapping[str, Weight]) -> None:
+    ranks = {found[1]: weight.shape[0] for name, weight in stored.items() if (found := _LORA.fullmatch(name))}
+    if not ranks:
+        return
+    lora, rank = config.lora, max(ranks.values())
+    alphas_agree = lora and (lora.alpha == rank or config.checkpoint.allow_changes)
+    if lora and alphas_agree and lora.rank == rank and ranks.keys() <= set(plan.lora_layers):
+        return
+    targets = ", ".join(sorted({name.rpartition(".")[2] for name in ranks}))
+    raise UserError(
+        f"{path} holds adapters. Set 'lora={{rank: {rank}, alpha: {rank}, targets: [{targets}]}}'. If it was "
+        "trained with another alpha, which it does not record, add checkpoint.allow_changes=true."
+    )

@@ -1,0 +1,248 @@
+"""FlexMDM on the real engine, against plain PyTorch with full logits."""
+
+import functools
+import json
+import shutil
+
+import datasets
+import pytest
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from tests.recipes.flexmdm import plain
+from tests.recipes.llada.test_training import ROWS, load
+from tests.support import faults
+from tests.support.checkpoints import write_causal_lm, write_config
+from tests.support.launching import read_metrics, train_scenarios
+from tests.support.ranks import command, failure
+from tests.support.reference_training import (
+    COMMON_SETTINGS,
+    assert_matches,
+    dealt_to_two_ranks,
+    run_config,
+    train_reference,
+)
+from tests.support.streams import write_jsonl
+from tests.support.twin_runs import assert_same_run, assert_same_weights
+
+pytestmark = pytest.mark.slow
+
+ADDITIONS = "model-additions.safetensors"
+MODELS = {
+    "lora": ["lora.rank=4", "lora.targets=[q_proj, v_proj, ff_proj, transformer.ff_out]"],
+    "transfer": [
+        "flexmdm={objective: transfer, insertion_schedule: geometric, pads: one, layers_per_modulation: 1}",
+        "data.train={folder}/padded.jsonl",
+    ],
+    "infilling": [
+        "lora.rank=4",
+        "model.path={folder}/qwen",
+        "flexmdm={objective: infilling, mask_token: <|mask|>, unmasking_schedule: geometric}",
+        "flexmdm.train_head=true",
+        "flexmdm.low_discrepancy=false",
+        "flexmdm.pads=one",
+        "data.max_length=80",
+    ],
+}
+LAYOUTS = {
+    "1x4": (1, ["train.micro_batch_size=4"]),
+    "2x1x2": (2, []),
+    "2x2_checkpointed": (2, ["train.micro_batch_size=2", "train.activation_checkpointing=true"]),
+    "2x1x2_checkpointed_triton": (2, ["train.activation_checkpointing=true", "kernels=triton"]),
+    "2x1x2_zero2": (2, ["deepspeed=zero2"]),
+    "2x1x2_bf16": (2, ["train.precision=bf16", "train.activation_checkpointing=true"]),
+}
+EXACT = [
+    *(("lora", layout) for layout in ("2x1x2", "1x4", "2x1x2_checkpointed_triton", "2x1x2_zero2")),
+    ("transfer", "2x1x2"),
+    ("transfer", "2x2_checkpointed"),
+    ("infilling", "2x1x2"),
+]
+GROUPS = {"token_head": {"lr": 0.005, "weight_decay": 0.5}, "new_modules": {"lr": 0.01, "weight_decay": 0.3}}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny_llada):
+    folder = tmp_path_factory.mktemp("flexmdm")
+    write_causal_lm(folder / "qwen", "qwen3", spare_rows=2)
+    write_jsonl(folder / "train.jsonl", ROWS[:11])
+    write_jsonl(folder / "eval.jsonl", [ROWS[11] | {"t": 0.6}, *ROWS[12:]])
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny_llada)
+    # Each has an EOS of its own, beside the pads that have the same id.
+    texts = (f"{row['q']}<|endoftext|>{row['a']}" for row in ROWS[:11])
+    write_jsonl(
+        folder / "padded.jsonl", [tokenizer(text, padding="max_length", max_length=48).data for text in texts]
+    )
+    settings = {
+        "recipe": "flexmdm",
+        "seed": 3,
+        "model": {"path": tiny_llada},
+        "data": {
+            "train": "train.jsonl",
+            "eval": "eval.jsonl",
+            "prompt_column": "q",
+            "answer_column": "a",
+            "max_length": 48,
+        },
+        "optimizer": COMMON_SETTINGS["optimizer"] | {"groups": GROUPS},
+    }
+    config = write_config(folder / "config.yaml", COMMON_SETTINGS | settings)
+    train_scenarios(config, MODELS, LAYOUTS, [*EXACT, ("lora", "2x1x2_bf16")], forked=True)
+    return folder
+
+
+def tokens_of(tokenizer, objective, draw):
+    """A row's ids, and the places of those that are noised."""
+    row, encode = draw.fields, tokenizer.encode
+    if objective == "transfer":
+        ids = row["input_ids"][: sum(row["attention_mask"])] if "input_ids" in row else encode(row["text"])
+        return ids, range(len(ids))
+    if objective == "infilling":
+        ids, marker = encode(row["text"]), encode("<infill-boundary>")
+        a = int(draw.rng.random() * (len(ids) - 2))
+        b = int(a + 1 + draw.rng.random() * (len(ids) - a - 1))
+        return [*ids[:a], *marker, *ids[a:b], *marker, *ids[b:]], range(a + len(marker), b + len(marker))
+    header = "<|start_header_id|>{}<|end_header_id|>\n\n".format
+    prompt = encode(f"<|startoftext|>{header('user')}{row['q']}<|eot_id|>{header('assistant')}")
+    ids = prompt + encode(row["a"] + "<|eot_id|>")
+    return ids, range(len(prompt), len(ids))
+
+
+def noised(tokenizer, settings, draws):
+    for stratum, draw in zip(plain.strata(draws), draws, strict=True):
+        u = draw.rng.random()
+        u = draw.fields.get("t", (stratum + u) / len(draws) if settings.low_discrepancy else u)
+        t = min(0.999 * u + 0.001, 0.999)
+        ids, places = tokens_of(tokenizer, settings.objective, draw)
+        yield ids, plain.draw_states(settings, len(ids), places, t, draw.rng), t
+
+
+def batch_loss(model, tokenizer, config, draws):
+    settings, length = config.flexmdm, config.data.max_length
+    special = tokenizer.convert_tokens_to_ids(settings.mask_token or "<|mdm_mask|>"), tokenizer.eos_token_id
+    unmasking = insertion = 0
+    for ids, states, t in noised(tokenizer, settings, draws):
+        predict = functools.partial(model, time=t, is_causal=False)
+        own = plain.unweighted_losses(
+            predict, ids, states, *special, length + 1 if settings.pads == "all" else None
+        )
+        unmasking += plain.hazard(settings.unmasking_schedule, t) * own[0] / (len(draws) * length)
+        insertion += plain.hazard(settings.insertion_schedule, t) * own[1] / (len(draws) * length)
+    return {
+        "loss": unmasking + insertion,
+        "unmasking": unmasking,
+        "insertion": insertion,
+    }, unmasking + insertion
+
+
+def load_plain(folder, config):
+    backbone = load(folder, config)
+    if config.flexmdm.train_head:
+        dict(backbone.named_parameters())[
+            "base_model.model.lm_head.token_adapter.base_layer.weight"
+        ].requires_grad_()
+    model = plain.PlainFlex(backbone, 32, config.flexmdm.layers_per_modulation)
+    return model.load_additions(load_file(folder / ADDITIONS))
+
+
+def group_of(name):
+    if "temb_mod" in name or not name.startswith("backbone"):
+        return "new_modules"
+    return (
+        "token_head" if "lm_head" in name and "lora" not in name and "trainable_tokens" not in name else None
+    )
+
+
+@functools.cache
+def plain_outcome(run):
+    config = run_config(run)
+    model, tokenizer = load_plain(run / "initial", config), AutoTokenizer.from_pretrained(run / "initial")
+    return train_reference(model, config, functools.partial(batch_loss, model, tokenizer, config), group_of)
+
+
+@pytest.mark.parametrize(("model", "layout"), EXACT)
+def test_losses_and_updates_match_plain_pytorch(runs, model, layout):
+    run = runs / f"{model}-{layout}"
+    assert_matches(run, load_plain(run / "final", run_config(run)), plain_outcome(runs / f"{model}-2x1x2"))
+
+
+def test_the_rows_leave_one_rank_without_a_masked_token(runs):
+    config = run_config(runs / "lora-2x1x2")
+    tokenizer, lopsided = AutoTokenizer.from_pretrained(runs / "lora-2x1x2" / "final"), 0
+    for first, second in dealt_to_two_ranks(config, micro_batch_size=1)[:2]:
+        draws = sorted(
+            (draw for (draw,) in first + second), key=lambda draw: draw.rng.bit_generator.seed_seq.entropy
+        )
+        rows = noised(tokenizer, config.flexmdm, draws)
+        has_mask = {id(draw): "masked" in states for draw, (_, states, _) in zip(draws, rows, strict=True)}
+        lopsided += sum(has_mask[id(a)] != has_mask[id(b)] for (a,), (b,) in zip(first, second, strict=True))
+    assert lopsided
+
+
+def test_bf16_stays_near_fp32(runs):
+    for key in ("train/unmasking", "train/insertion", "train/grad_norm"):
+        exact, rounded = (read_metrics(runs / f"lora-{name}", key)[0] for name in ("2x1x2", "2x1x2_bf16"))
+        assert rounded == pytest.approx(exact, rel=3e-2) and rounded != exact
+
+
+def training(runs, run, *overrides):
+    return "train", runs / "lora-2x1x2" / "config.yaml", f"output_dir={run}", *overrides
+
+
+def assert_same_additions(run, expected, tolerance=0.0):
+    assert_same_weights(*(load_file(each / "final" / ADDITIONS) for each in (run, expected)), tolerance)
+
+
+def test_it_resumes_exactly_and_on_three_ranks_keeps_its_groups(runs, tmp_path):
+    unbroken, same, other = runs / "lora-2x1x2", tmp_path / "same", tmp_path / "other"
+    printed = command(2, *training(runs, same), hooks=faults.stop_after(1, same))
+    assert "  ff_proj: 2 x gate_proj\n  transformer.ff_out: 1 x lm_head (the vocabulary head)\n" in printed
+    shutil.copytree(same, other)
+    for ranks, run, tolerance in ((2, same, 0.0), (3, other, 1e-4)):
+        assert "Continuing from step 1" in command(ranks, *training(runs, run))
+        assert_same_run(run, unbroken, tolerance)
+        assert_same_additions(run, unbroken, tolerance)
+        assert read_metrics(run, "train/lr/lora") == [0.02, 0.02, 0.01]
+        assert read_metrics(run, "train/lr/new_modules") == [0.01, 0.01, 0.005]
+
+
+@pytest.mark.parametrize("name", ["lora", "infilling"])
+def test_exports_carry_the_new_modules_and_score_as_the_run_did(runs, tmp_path, name):
+    run = runs / f"{name}-2x1x2"
+    adapter, merged, loss = tmp_path / "adapter", tmp_path / "merged", read_metrics(run, "eval/loss")[-1]
+    command(1, "export", run, adapter)
+    command(1, "export", run, merged, "--merge")
+    for overrides in ([f"pretrained.path={adapter}"], [f"model.path={merged}", "lora=null"]):
+        printed = command(1, "eval", run, "--checkpoint", "none", "--json", *overrides)
+        assert json.loads(printed[printed.index("{\n") :])["eval/loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_stored_weights_keep_their_schedule(runs, tmp_path):
+    run, other = runs / "lora-2x1x2", "flexmdm.insertion_schedule=geometric"
+    assert "insertion_schedule was" in failure(2, 1, "generate", run, "--prompt", "one", other)
+    assert "insertion_schedule was" in failure(
+        2, 1, *training(runs, tmp_path, f"pretrained.path={run}", other)
+    )
+    assert "trained with flexmdm.insertion_schedule=linear" in failure(
+        2, 1, "generate", run / "final", "--prompt", "one", other
+    )
+
+
+def test_the_authors_dataset_folder_and_the_overfit_switch(runs, tmp_path):
+    rows = [
+        {"input_ids": [number % 200 + 1, number // 200 + 1, 9], "prompt_lengths": [1]}
+        for number in range(300)
+    ]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "rows")
+    overrides = [
+        f"data.train={tmp_path}/rows",
+        "data.overfit=true",
+        "eval.save_rows=false",
+        "flexmdm.pads=one",
+    ]
+    sizes = ["train.global_batch_size=64", "train.micro_batch_size=32"]
+    printed = command(2, *training(runs, tmp_path / "run", *overrides, *sizes))
+    assert "300 rows kept" in printed and "only 128 of these rows" in printed and "data.eval:" not in printed
+    assert read_metrics(tmp_path / "run", "data/epoch") == [0.5, 1]
+    before, after = read_metrics(tmp_path / "run", "eval/loss")
+    assert after < before

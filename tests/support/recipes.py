@@ -1,0 +1,30 @@
+"""A diffusion recipe and its whole model, in this process."""
+
+import torch
+
+from monet_ds.models.loading import Placement
+from monet_ds.recipes.registry import build_recipe
+from tests.support.checkpoints import make_config
+
+
+def build(folder, name, model, *overrides, dtype=torch.float32):
+    recipe = build_recipe(make_config(folder, name, model, *overrides))
+    return recipe, recipe.build_model(Placement(dtype, torch.device("cpu"))).eval()
+
+
+def stir(module, spread=0.1):
+    """As if it had trained: what starts at zero no longer is."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.requires_grad:
+                parameter += spread * torch.randn(parameter.shape, generator=generator)
+    return module
+
+
+def assert_mean(samples, expected, most_error):
+    """Within four standard errors, which must be under the share `most_error` of it, or nothing is shown."""
+    samples = torch.as_tensor(samples, dtype=torch.float64)
+    margin = 4 * samples.std() / len(samples) ** 0.5
+    assert margin < most_error * abs(expected)
+    assert abs(samples.mean() - expected) < margin, (samples.mean(), expected)
