@@ -72,7 +72,9 @@ class _Reporter:
     @contextmanager
     def live_text(self) -> Iterator[Callable[[str], None] | None]:
         """Yields `show(text)`, which replaces what it last showed. Without a terminal it yields None."""
-        if not (self._console.is_terminal and is_first_rank()):
+        # Asked anew, since standard output may by now stand for standard error.
+        self._console.is_interactive = self._console.is_terminal and not self._console.is_dumb_terminal
+        if not (self._console.is_interactive and is_first_rank()):
             yield None
             return
         with Live(console=self._console, transient=True, auto_refresh=False) as live:

@@ -33,12 +33,10 @@ def rename_for(root: nn.Module, model: TrainableModel, stored: Mapping[str, Weig
         place = places.get(plain(name))
         holds_only_rows = False
         for layer, rows in tables.values():
-            trains = layer.weight.requires_grad
             if place is layer.weight and weight.shape[0] > int(rows.ids.max()):
                 ids = rows.ids.tolist()
                 rows_of_tables[names[rows.rows]] = _some_rows(weight, ids)
-                # An adapter stores an adapted table whole, whether or not it trains.
-                holds_only_rows = name.startswith(PEFT_PREFIX) and not trains
+                holds_only_rows = name.startswith(PEFT_PREFIX)  # an adapter stores an adapted table whole
         if not holds_only_rows:
             renamed[name if place is None else names[place]] = weight
     return rows_of_tables | renamed

@@ -34,6 +34,8 @@ class TrainingPlan:
         self.skeleton, self.config, self.vision = skeleton, config, vision
         # By subtree, since a list of names misses parts such as the DeepStack mergers.
         self.frozen = None if train_vision else vision
+        self.trains_head = False
+        """Beside the adapters."""
         self.group_names = ["lora" if config.lora else "language"]
         targets = config.lora.targets if config.lora else []
         self.lora_hits = resolve_targets(skeleton.model, targets, self.frozen, alias)
@@ -72,6 +74,7 @@ class TrainableModel(nn.Module):
                 device = "cpu" if placement.device.type == "meta" else placement.device
                 self._add_token_rows(torch.tensor(plan.skeleton.new_tokens.ids, device=device))
             self.lora_config = attach_adapters(self.pretrained, config.lora, plan.lora_layers)
+            self.pretrained.get_output_embeddings().weight.requires_grad_(plan.trains_head)
         self.head = FusedHead(self.pretrained.get_output_embeddings(), self.output_rows, config.kernels)
 
     def embed(self, input_ids: Tensor) -> Tensor:
@@ -133,4 +136,5 @@ class TrainableModel(nn.Module):
 
         embedding, head = self.pretrained.get_input_embeddings(), self.pretrained.get_output_embeddings()
         self.input_rows = rows_of(embedding)
-        self.output_rows = self.input_rows if head.weight is embedding.weight else rows_of(head)
+        if not self.plan.trains_head:
+            self.output_rows = self.input_rows if head.weight is embedding.weight else rows_of(head)

@@ -54,6 +54,7 @@ class FlexRecipe(DiffusionRecipe):
                 f"flexmdm.train_head is on, but the head of {config.model.path} is tied to its embedding. "
                 "Add lm_head to lora.targets instead."
             )
+        self.plan.trains_head = settings.train_head
         self.term_weights = {UNMASKING: 1.0, INSERTION: 1.0}
         self.group_names = [*self.plan.group_names, TOKEN_HEAD, NEW_MODULES]
         self._additions = AdditionsPlan(
@@ -69,10 +70,7 @@ class FlexRecipe(DiffusionRecipe):
             check_saved(config, self._additions, base.folder, self._stored_additions)
 
     def build_model(self, placement: Placement) -> FlexModel:
-        model = FlexModel(self.plan, self._additions, self._stored_additions, placement)
-        if self.config.flexmdm.train_head:
-            model.head.weight.requires_grad_(True)
-        return model
+        return FlexModel(self.plan, self._additions, self._stored_additions, placement)
 
     def parameter_groups(self, model: FlexModel) -> dict[str, list[nn.Parameter]]:
         head = model.head.weight

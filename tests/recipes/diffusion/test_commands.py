@@ -24,7 +24,7 @@ from tests.support.streams import write_jsonl
 pytestmark = pytest.mark.slow
 
 PROMPTS = ["What is 1 plus 2?", "What is 3 plus 4 plus 5 plus 6?", "What?"]
-SHORT = {"llada": ["generate.length=16", "generate.steps=8"], "flexmdm": ["generate.steps=8"]}
+SHORT = {"llada": ["generate.length=16", "generate.steps=8"], "flexmdm": ["generate.steps=32"]}
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_the_likelihood_of_one_token_is_exact_and_the_perplexity_follows(runs, t
     ]
     found = report(2, tmp_path, "eval", run, *options)
     assert report(1, tmp_path, "eval", run / "final", *options)["rows"] == [
-        pytest.approx(row, rel=1e-5) for row in found["rows"]
+        pytest.approx(row, abs=1e-4) for row in found["rows"]
     ]
 
     reader, rows = build_reader(run_config(run)), found["rows"]

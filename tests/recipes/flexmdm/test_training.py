@@ -138,9 +138,7 @@ def batch_loss(model, tokenizer, config, draws):
 def load_plain(folder, config):
     backbone = load(folder, config)
     if config.flexmdm.train_head:
-        dict(backbone.named_parameters())[
-            "base_model.model.lm_head.token_adapter.base_layer.weight"
-        ].requires_grad_()
+        backbone.get_output_embeddings().weight.requires_grad_()
     model = plain.PlainFlex(backbone, 32, config.flexmdm.layers_per_modulation)
     return model.load_additions(load_file(folder / ADDITIONS))
 
@@ -148,9 +146,7 @@ def load_plain(folder, config):
 def group_of(name):
     if "temb_mod" in name or not name.startswith("backbone"):
         return "new_modules"
-    return (
-        "token_head" if "lm_head" in name and "lora" not in name and "trainable_tokens" not in name else None
-    )
+    return "token_head" if name.endswith("lm_head.weight") else None
 
 
 @functools.cache
