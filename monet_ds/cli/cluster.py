@@ -96,9 +96,10 @@ def pipeline(
 def _show_scores(scores: Mapping[str, Mapping[str, float | None]]) -> None:
     columns = {"accuracy": "accuracy", "trigger_rate": "trigger rate"}
     columns |= {"accuracy_zeroed": "latents zeroed", "accuracy_swapped": "latents swapped"}
+    columns = {key: title for key, title in columns.items() if any(key in own for own in scores.values())}
     lines = {"": list(columns.values())} if scores else {}
     for stage, metrics in scores.items():
-        lines[stage] = ["-" if metrics[key] is None else f"{metrics[key]:.1%}" for key in columns]
+        lines[stage] = ["-" if metrics.get(key) is None else f"{metrics[key]:.1%}" for key in columns]
     for name, cells in lines.items():
         print(name.ljust(max(map(len, lines))), *(cell.rjust(16) for cell in cells))
 

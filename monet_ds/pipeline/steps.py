@@ -17,6 +17,8 @@ from monet_ds.engine.run_folder import RunFolder
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
 from monet_ds.progress import say
+from monet_ds.recipes.diffusion.recipe import DiffusionRecipe
+from monet_ds.recipes.diffusion.replying import read_prompts
 from monet_ds.recipes.latent.cache.precompute import Precomputation
 from monet_ds.recipes.latent.cache.rows import RowSource
 from monet_ds.recipes.latent.cache.store import MANIFEST_FILE
@@ -141,9 +143,12 @@ class _Stage:
     def _check_answers(self, answers: Path) -> bool:
         """Whether they are still to be scored."""
         recipe, report = self._recipe, answers_report(self._config)
-        if not isinstance(recipe, LatentRecipe):
-            raise UserError(f"Stage {self._name} has `answers`, but only the latent recipe can generate.")
-        Questions(recipe.config, recipe.reader, answers.parent).add_file(answers, needs_answers=True)
+        if isinstance(recipe, LatentRecipe):
+            Questions(recipe.config, recipe.reader, answers.parent).add_file(answers, needs_answers=True)
+        elif isinstance(recipe, DiffusionRecipe):
+            read_prompts(recipe, answers, needs_answers=True)
+        else:
+            raise UserError(f"Stage {self._name} has `answers`, but only the shipped recipes can generate.")
         if not report.is_file() or report.stat().st_mtime < answers.stat().st_mtime:
             return True
         scored = read_json_object(report)

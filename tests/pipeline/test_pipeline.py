@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 
+from monet_ds.presets.catalogue import write_preset
 from tests.support.pipelines import write_pipeline
 from tests.support.ranks import command, failure
+from tests.support.streams import write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +60,22 @@ def test_it_picks_up_where_it_stopped_and_ends_with_the_scores(tmp_path, tiny_qw
     for part in ("final", "checkpoints"):
         shutil.rmtree(runs / "three" / part)
     assert "a teacher that is about to change" in failure(2, 1, "pipeline", config, *options)
+
+
+def test_a_flexmdm_goes_from_transfer_to_prompts(tmp_path):
+    config = write_preset("tiny-flexmdm", tmp_path)
+    write_jsonl(tmp_path / "texts.jsonl", [{"text": "The sum of 1 plus 2 is 3."}] * 8)
+    stages = {
+        "transfer": {"flexmdm": {"objective": "transfer"}, "data": {"train": "texts.jsonl", "eval": None}},
+        "tuned": {"start": "transfer", "answers": "data/eval.jsonl"},
+    }
+    config.write_text(f"{config.read_text()}\nstages: {json.dumps(stages)}\n")
+    options = ["train.max_steps=1", "generate.steps=2"]
+    commands = planned(config, *options)
+    assert summary(commands) == ["train transfer", "export transfer", "train tuned", "eval tuned"]
+    for words in commands:
+        command(1, *own_part(words))
+    assert command(1, "pipeline", config, *options).splitlines()[-1].split()[:2] == ["tuned", "0.0%"]
 
 
 def test_a_mistake_in_the_last_stage_shows_before_the_first_starts(tmp_path, tiny_qwen):

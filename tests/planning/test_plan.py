@@ -41,7 +41,7 @@ def size_of(folder):
     [
         ("tiny-llada", ["lora=null", "ema={}"]),
         ("tiny-llada", ["deepspeed=zero2", "lora.rank=64"]),
-        ("tiny-flexmdm", []),
+        ("tiny-flexmdm", ["lora.rank=64"]),
         ("tiny-latent", []),
         ("tiny-latent", ["latent.stage=3", "latent.teacher_ema=true"]),
     ],

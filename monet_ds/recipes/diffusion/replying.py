@@ -34,11 +34,11 @@ def reply_to_prompt(recipe: DiffusionRecipe, wanted: Wanted, prompt: str, suffix
 
 
 def reply_to_file(recipe: DiffusionRecipe, wanted: Wanted, file: Path) -> Report:
-    return _reply(recipe, wanted, *_read(recipe, file, needs_answers=False))
+    return _reply(recipe, wanted, *read_prompts(recipe, file, needs_answers=False))
 
 
 def score_answers(recipe: DiffusionRecipe, wanted: Wanted, file: Path) -> Report:
-    questions, left_out = _read(recipe, file, needs_answers=True)
+    questions, left_out = read_prompts(recipe, file, needs_answers=True)
     report = _reply(recipe, wanted, questions, left_out)
     rows = report.pop("rows")
     for question, row in zip(questions, rows, strict=True):
@@ -52,7 +52,7 @@ def score_answers(recipe: DiffusionRecipe, wanted: Wanted, file: Path) -> Report
     return report | {"file": str(file), "metrics": metrics, "rows": rows}
 
 
-def _read(recipe: DiffusionRecipe, file: Path, needs_answers: bool) -> tuple[list[Question], int]:
+def read_prompts(recipe: DiffusionRecipe, file: Path, needs_answers: bool) -> tuple[list[Question], int]:
     def measure(fields: Fields) -> Measure:
         if needs_answers:
             _right_answers(recipe, fields)

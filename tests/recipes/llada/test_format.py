@@ -79,6 +79,13 @@ def test_a_whole_model_is_exported_in_lladas_format(tmp_path, tiny_llada, overri
     )
 
 
+def test_the_export_of_a_hub_model_points_to_its_code_there(tmp_path, tiny_llada, monkeypatch):
+    monkeypatch.setattr("monet_ds.models.checkpoint.snapshot_download", lambda *_, **__: tiny_llada)
+    out, _ = export(tmp_path, "GSAI-ML/LLaDA-8B-Base")
+    classes = json.loads((out / "config.json").read_text())["auto_map"]
+    assert classes["AutoModel"] == "GSAI-ML/LLaDA-8B-Base--modeling_llada.LLaDAModelLM"
+
+
 def test_an_adapter_is_exported_in_lladas_format(tmp_path, tiny_llada):
     out, logits = export(tmp_path, tiny_llada, LORA)
     assert_near(PeftModel.from_pretrained(LladaNetwork(tiny_llada), out)(IDS), logits, 1e-5)
