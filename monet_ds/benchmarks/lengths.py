@@ -15,7 +15,12 @@ from monet_ds.presets.alphabet import LENGTH_SHARES, recital
 from monet_ds.presets.catalogue import write_preset
 
 _SAMPLERS = {
-    "alphabet-flexmdm": [[], ["generate.insertion=rounded"], ["generate.unmasking=tau_leaping"]],
+    "alphabet-flexmdm": [
+        [],
+        ["generate.insertion=poisson"],
+        ["generate.insertion=poisson", "generate.temperature=0"],
+        ["generate.insertion=poisson", "generate.unmasking=tau_leaping"],
+    ],
     "alphabet-llada": [[], ["generate.remasking=low_confidence"]],
 }
 

@@ -18,18 +18,22 @@ flexmdm:
   layers_per_modulation: 1
 
 train:
-  max_steps: 3000
-  global_batch_size: 64
-  micro_batch_size: 64
-  eval_every: 500
+  max_steps: 4000
+  global_batch_size: 128
+  micro_batch_size: 128
+  eval_every: 1000
 
 optimizer:
-  lr: 1.0e-3
+  lr: 2.0e-3
+  betas: [0.9, 0.99]
+  max_grad_norm: 5
 
 schedule:
   decay: cosine
   warmup_steps: 100
 
 generate:
-  steps: 256
+  steps: 512
+  temperature: 1  # greedy tokens would favour short answers
+  insertion: rounded
   batch_size: 250

@@ -17,13 +17,15 @@ llada:
   pad_to_length: 20  # the prompt's 3 tokens, the longest answer's 16, and an EOS
 
 train:
-  max_steps: 3000
-  global_batch_size: 64
-  micro_batch_size: 64
-  eval_every: 500
+  max_steps: 4000
+  global_batch_size: 128
+  micro_batch_size: 128
+  eval_every: 1000
 
 optimizer:
-  lr: 1.0e-3
+  lr: 2.0e-3
+  betas: [0.9, 0.99]
+  max_grad_norm: 5
 
 schedule:
   decay: cosine

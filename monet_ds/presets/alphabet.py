@@ -1,4 +1,4 @@
-"""`alphabet-flexmdm` and `alphabet-llada`: recite the alphabet from a letter on, for a length to be learned.
+"""`alphabet-flexmdm` and `alphabet-llada`: recite the alphabet from a, f or k, for a length to be learned.
 
 The prompt says nothing of the length, which has two peaks.
 """
@@ -10,6 +10,7 @@ from pathlib import Path
 from monet_ds.presets.sample_rows import write_rows
 from monet_ds.presets.tiny_models import write_llada
 
+_FIRST_LETTERS = "afk"
 _WEIGHTS = [2, 6, 10, 6, 2, 1, 1, 1, 2, 4, 7, 8, 5, 2, 1]
 LENGTH_SHARES = {length: weight / sum(_WEIGHTS) for length, weight in enumerate(_WEIGHTS, 2)}
 _ROWS = {"train": 20_000, "eval": 256, "prompts": 2000}
@@ -24,7 +25,7 @@ def recital(first: str, length: int) -> str:
 def write(folder: Path) -> None:
     rng, texts = random.Random(0), []
     for name, count in _ROWS.items():
-        letters = rng.choices(string.ascii_lowercase, k=count)
+        letters = rng.choices(_FIRST_LETTERS, k=count)
         lengths = rng.choices(list(LENGTH_SHARES), _WEIGHTS, k=count)
         rows = [
             {"id": letter, "prompt": f"From {letter}:", "answer": recital(letter, length)}
@@ -32,4 +33,5 @@ def write(folder: Path) -> None:
         ]
         write_rows(folder / "data" / f"{name}.jsonl", rows)
         texts += [row["prompt"] + row["answer"] for row in rows]
-    write_llada(folder / "model", texts, width=128, layers=3)
+    # With LLaDA's rotary base, few channels would turn at all over so short a row.
+    write_llada(folder / "model", texts, layers=4, rope_theta=100.0)

@@ -134,7 +134,13 @@ def write_qwen3_vl(
 
 
 def write_llada(
-    folder: Path, texts: Iterable[str], *, width: int = 64, layers: int = 2, seed: int = 0
+    folder: Path,
+    texts: Iterable[str],
+    *,
+    width: int = 64,
+    layers: int = 2,
+    rope_theta: float = 500_000.0,
+    seed: int = 0,
 ) -> None:
     """A checkpoint with LLaDA's config keys and tensor names, and none of its code."""
     bpe = _train_bpe(texts)
@@ -182,7 +188,7 @@ def write_llada(
             "layer_norm_type": "rms",
             "rms_norm_eps": 1e-5,
             "rope": True,
-            "rope_theta": 500_000.0,
+            "rope_theta": rope_theta,
             "weight_tying": False,
             "include_bias": False,
             "mask_token_id": tokenizer.convert_tokens_to_ids("<|mdm_mask|>"),
