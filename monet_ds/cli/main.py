@@ -94,10 +94,10 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
     """Score a run's held-out loss, or a run's or model's answers or likelihood, on one rank or several."""
-    if (answers and (split or likelihood)) or (output and not (answers or likelihood)):
-        raise UserError(
-            "--output needs --answers or --likelihood. --answers takes no --likelihood or --split."
-        )
+    if answers and (split or likelihood):
+        raise UserError("--answers goes with neither --likelihood nor --split.")
+    if output and not (answers or likelihood):
+        raise UserError("--output needs --answers or --likelihood.")
     wanted = Wanted(run, checkpoint, ema)
     with only_the_report() if as_json else nullcontext():
         if answers:

@@ -65,7 +65,7 @@ class Loader:
 
         failures: dict[str, str] = {}
         if self.decode:
-            decoders = self._seated(plan, own, seed) or [self.decode] * len(own)
+            decoders = self._seated(plan, own, len(corpus), seed) or [self.decode] * len(own)
             for slot, place in enumerate(plan.places[own].tolist()):
                 rng = np.random.default_rng([seed, self.noise, place])
                 rows[slot] = decode_or_note(decoders[slot], rows[slot], rng, locations[slot], failures)
@@ -93,15 +93,19 @@ class Loader:
             _seconds=dict(zip(STAGES, [plan_seconds, *np.diff(clock).tolist()], strict=True)),
         )
 
-    def _seated(self, plan: Plan, own: np.ndarray, seed: int) -> list[Decode]:
+    def _seated(self, plan: Plan, own: np.ndarray, corpus_rows: int, seed: int) -> list[Decode]:
         if self.decode_seated is None:
             return []
-        rng = np.random.default_rng([seed, Purpose.BATCH_NOISE, self.noise, int(plan.places[0])])
-        numbers, shared_seed = rng.permutation(len(plan.rows)), int(rng.integers(2**63))
+        # A held-out set is seated as one batch, so that its noise does not depend on the batch size.
         is_held_out = self.noise == Purpose.EVALUATION_NOISE
+        first, rows, slots = (
+            (0, corpus_rows, plan.places[own]) if is_held_out else (plan.places[0], len(plan.rows), own)
+        )
+        rng = np.random.default_rng([seed, Purpose.BATCH_NOISE, self.noise, int(first)])
+        numbers, shared_seed = rng.permutation(rows), int(rng.integers(2**63))
         return [
-            partial(self.decode_seated, seat=Seat(number, len(numbers), shared_seed, is_held_out))
-            for number in numbers[own].tolist()
+            partial(self.decode_seated, seat=Seat(number, rows, shared_seed, is_held_out))
+            for number in numbers[slots].tolist()
         ]
 
 

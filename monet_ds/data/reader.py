@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
 
 class Seat(NamedTuple):
-    """A row's place in its global batch, for noise that a step's rows share or divide among them."""
+    """A row's place in its global batch or held-out set, for noise that those rows share or divide."""
 
     number: int
     """Each of 0 to `rows - 1` goes to one row, at random."""

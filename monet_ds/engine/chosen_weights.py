@@ -12,12 +12,12 @@ from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.sources import Source, open_own, open_pretrained
 from monet_ds.engine.weights import load_weights, match_weights
-from monet_ds.errors import UserError
+from monet_ds.errors import UserError, some
 
 
 class ChosenWeights:
     def __init__(self, config: RunConfig, recipe: Recipe, wanted: Wanted) -> None:
-        self._recipe = recipe
+        self._recipe, self._is_model = recipe, wanted.is_model
         self._source, self._is_own = _open_weights(config, recipe, wanted)
 
     def load_into(self, model: nn.Module) -> None:
@@ -26,6 +26,16 @@ class ChosenWeights:
             load_weights(
                 model, match_weights(model, recipe.adopt_weights(model, source.weights)).require_trained()
             )
+        elif source and self._is_model:
+            match = match_weights(model, recipe.adopt_weights(model, source.weights))
+            # An adapter from elsewhere need not have trained the rows of the recipe's tokens.
+            lacking = [name for name in match.missing_trained if not name.endswith("_rows.rows")]
+            for names, problem in ((lacking, "lacks"), (match.unexpected, "has no place in its base for")):
+                if names:
+                    raise UserError(
+                        f"{source.path} {problem} {some(names, 3)}. Check its files and its base."
+                    )
+            load_weights(model, match.found)
         elif source:
             load_weights(model, match_pretrained(recipe, model, source).found)
 

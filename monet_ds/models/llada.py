@@ -4,22 +4,24 @@ LLaDA (Nie et al., 2025, arXiv:2502.09992) is a Llama under other names, so its 
 """
 
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, set_peft_model_state_dict
+from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from monet_ds.errors import UserError, some
 from monet_ds.files import read_json_object
 from monet_ds.models.checkpoint import Checkpoint
-from monet_ds.models.llada_names import llama_name
+from monet_ds.models.llada_names import llada_name, llama_name
 from monet_ds.models.loading import Placement, Skeleton, reading
 from monet_ds.models.lora import PEFT_PREFIX
 from monet_ds.models.new_tokens import NewTokens
-from monet_ds.models.weights import ADAPTER_FILE, open_weights
+from monet_ds.models.weights import ADAPTER_FILE, ADDITIONS_FILE, open_weights
 
 __all__ = ["load_llada"]
 
@@ -62,6 +64,8 @@ def load_llada(path: str | Path, dtype: torch.dtype = torch.float32) -> Any:
     `model(input_ids=..., attention_mask=...).logits[:, i]` predicts token i: there is no shift.
     """
     placement, adapter_file = Placement(dtype, torch.device("cpu")), Path(path) / "adapter_config.json"
+    if (Path(path) / ADDITIONS_FILE).is_file():
+        warnings.warn(f"{path} is a FlexMDM. This loads its backbone, without time or lengths.", stacklevel=2)
     if not adapter_file.is_file():
         return bidirectional_skeleton(Checkpoint(path)).load(placement).eval()
 
@@ -122,12 +126,14 @@ def _attach(model: Any, folder: Path) -> PeftModel:
     config = LoraConfig.from_pretrained(str(folder))
     if used := [key for key in _BY_LAYER_NAME if getattr(config, key)]:
         raise UserError(f"The adapter in {folder} sets {used[0]} under LLaDA's names. Merge it with PEFT.")
-    layers = {own.partition(".lora_A.")[0] for own in names.values() if ".lora_A." in own}
-    config = replace(config, target_modules=sorted(layers), layers_to_transform=None, layers_pattern=None)
+    linear = (name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear))
+    layers = [name for name in linear if check_target_module_exists(config, llada_name(name))]
+    config = replace(config, target_modules=layers, layers_to_transform=None, layers_pattern=None)
     adapted = PeftModel(model, config)
     tensors = {PEFT_PREFIX + own: stored[name].read() for name, own in names.items()}
-    if surplus := set_peft_model_state_dict(adapted, tensors).unexpected_keys:
-        raise UserError(f"The adapter in {folder} holds {some(surplus)}, for which its base has no place.")
+    result = set_peft_model_state_dict(adapted, tensors)
+    if wrong := [*result.unexpected_keys, *(name for name in result.missing_keys if ".lora_" in name)]:
+        raise UserError(f"The adapter in {folder} does not fit its config or its base, at {some(wrong, 3)}.")
     return adapted
 
 

@@ -2,14 +2,23 @@
 
 import torch
 
+from monet_ds.config.stored_runs import Wanted
 from monet_ds.models.loading import Placement
-from monet_ds.recipes.registry import build_recipe
+from monet_ds.recipes.decoding.model_config import load_for_decoding
+from monet_ds.recipes.decoding.reports import load_whole
+from monet_ds.recipes.registry import build_recipe, find_schema
 from tests.support.checkpoints import make_config
 
 
 def build(folder, name, model, *overrides, dtype=torch.float32):
     recipe = build_recipe(make_config(folder, name, model, *overrides))
     return recipe, recipe.build_model(Placement(dtype, torch.device("cpu"))).eval()
+
+
+def open_model(path, *overrides):
+    """As `generate` does."""
+    config, wanted = load_for_decoding(Wanted(path), overrides, find_schema)
+    return load_whole(build_recipe(config), wanted)[0]
 
 
 def stir(module, spread=0.1):

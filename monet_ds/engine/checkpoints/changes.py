@@ -1,6 +1,6 @@
 """What has changed since a checkpoint was saved, and whether the run may go on from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from monet_ds import distributed
 from monet_ds.config.changes import changed_settings
@@ -107,7 +107,7 @@ def _as_model(config: RunConfig, recipe: Recipe) -> Identity:
     return Identity(settings=config.model_dump(mode="json"), origins=_origins(recipe), held_out="")
 
 
-def _model_keys(config: RunConfig) -> tuple[str, ...]:
+def _model_keys(config: RunConfig) -> Sequence[str]:
     """A recipe's keys that give its weights their meaning."""
     return getattr(config, "model_keys", ())
 

@@ -13,7 +13,7 @@ from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
 from monet_ds.progress import say
-from monet_ds.recipes.saved_settings import read_settings
+from monet_ds.recipes.saved_settings import read_settings, settings_file
 
 UNUSED_ROWS = "unused.jsonl"
 _ADAPTER_CONFIG, _AUTHORS_FILE = "adapter_config.json", "pytorch_model.bin"
@@ -34,7 +34,7 @@ def load_for_decoding(
         frame = {"mode": "test", "output_dir": str(Path.cwd()), "data": {"test": UNUSED_ROWS}}
         settings = merged(frame, _settings_of(wanted.path))
         config = build_config(settings, {}, wanted.path / "config.json", overrides, find_schema)
-        wanted = wanted._replace(checkpoint=UNTRAINED)
+        wanted = wanted._replace(checkpoint=UNTRAINED, is_model=True)
     else:
         config, wanted = load_run(wanted, overrides, find_schema)
     if config.recipe not in _RECIPES:
@@ -92,7 +92,14 @@ def _guess(path: Path, settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     base = settings["model"]["path"]
     if not base:
         raise UserError(f"{path / _ADAPTER_CONFIG} names no base model. Set base_model_name_or_path there.")
-    if "vision_config" in _described(base).settings:
+    is_latent = "vision_config" in _described(base).settings
+    from monet_ds.models.weights import ADDITIONS_FILE
+
+    if (path / ADDITIONS_FILE).is_file():
+        raise UserError(
+            f"{path} is a FlexMDM, but lacks {settings_file('flexmdm', path).name}. Export it again."
+        )
+    if is_latent:
         say(f"{path} does not say how it was trained. The defaults are stage 3's, with K = 8.")
         return "latent", {"train_vision": "visual." in str(settings.get("lora"))}
     say(f"{path} does not say how it was trained. For a model without chat, set llada.chat_template=false.")

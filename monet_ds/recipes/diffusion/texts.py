@@ -93,7 +93,14 @@ class TextRows:
 
     def prompt_tokens(self, row: Fields) -> list[int]:
         """To be continued. A dialogue's last answer is left out."""
-        history = self._messages(row) if self.is_chat(row) else self._question(row)
+        if self.is_chat(row):
+            history = self._messages(row)
+        elif (column := self._data.prompt_column) in row:
+            history = self._question(row)
+        elif self._data.text_column in row and not self._settings.has_prompts:
+            history = [{"role": "user", "content": self.column(row, "text_column")}]
+        else:
+            raise BrokenRow(f"the row has no '{column}'. Set data.prompt_column to one of {list(row)}")
         if history and history[-1]["role"] == "assistant":
             history.pop()
         if not history:

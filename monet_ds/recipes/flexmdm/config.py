@@ -1,6 +1,6 @@
 """The config of `recipe: flexmdm`."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -9,8 +9,7 @@ from monet_ds.recipes.diffusion.config import DiffusionRun, MethodSection, TextD
 
 ScheduleName = Literal["linear", "geometric"]
 
-MODEL_KEYS = ("insertion_schedule", "unmasking_schedule", "pads", "layers_per_modulation")
-"""Trained weights mean something else under other values of these."""
+_MODEL_KEYS = ("insertion_schedule", "unmasking_schedule", "pads", "layers_per_modulation")
 
 
 class FlexDataSection(TextDataSection):
@@ -44,8 +43,6 @@ class GenerateSection(Section):
 
 
 class FlexRun(DiffusionRun):
-    model_keys: ClassVar[tuple[str, ...]] = tuple(f"flexmdm.{key}" for key in MODEL_KEYS)
-
     data: FlexDataSection
     flexmdm: FlexSection = Field(default_factory=FlexSection)
     generate: GenerateSection = Field(default_factory=GenerateSection)
@@ -53,3 +50,9 @@ class FlexRun(DiffusionRun):
     @property
     def method_name(self) -> str:
         return "flexmdm"
+
+    @property
+    def model_keys(self) -> list[str]:
+        """Trained weights mean something else under other values of these."""
+        own = [f"flexmdm.{key}" for key in _MODEL_KEYS]
+        return [*own, "data.max_length"] if self.flexmdm.pads == "all" else own

@@ -25,6 +25,12 @@ class FlexReader(DiffusionReader):
         self.layout = Layout(self.mask_id, self.eos_id, self.max_length, config.flexmdm.pads == "all")
         self._boundary = self.text.encode(BOUNDARY)
         self._breaks = [2 * self.text.encode("\n"), self.text.encode("\n\n")]
+        blank = 2 * "".join(self.tokenizer.convert_ids_to_tokens(self.text.encode("\n"))[-1:])
+        self._paragraph_ends = [
+            number
+            for token, number in self.tokenizer.get_vocab().items()
+            if token.endswith(blank) and token != blank
+        ]
 
     def measure(self, fields: Fields) -> Measure:
         _fixed_draw(fields)
@@ -62,14 +68,21 @@ class FlexReader(DiffusionReader):
         return self.text.spans(example.token_ids, roles, weights)
 
     def prompt(self, fields: Fields) -> Prompt:
-        prefix = self.rows.prompt_tokens(fields)[0 if self._settings.has_prompts else len(self.rows.bos) :]
+        if self._is_tokenised(fields) and self._settings.has_prompts:
+            prefix = self.rows.given_tokens(fields)[: _count(fields, "prompt_lengths")]
+        else:
+            prefix = self.rows.prompt_tokens(fields)[
+                0 if self._settings.has_prompts else len(self.rows.bos) :
+            ]
         suffix = []
         if fields.get("suffix") is not None:
             suffix = self.text.encode(self.text.literal(field(fields, "suffix", str)))
         if self._settings.objective == "infilling":
             prefix, suffix = prefix + self._boundary, self._boundary + suffix
         elif suffix and self._settings.has_prompts:
-            raise BrokenRow("it has a suffix, but the model was trained with flexmdm.objective=prompted")
+            raise BrokenRow(
+                "it has a suffix. That needs a model trained to fill in, and flexmdm.objective=infilling"
+            )
         self.require_room(len(prefix) + len(suffix) + 1)
         return Prompt(prefix, suffix)
 
@@ -90,7 +103,7 @@ class FlexReader(DiffusionReader):
         return self.text.encode(self.document_text(fields))
 
     def split_document(self, token_ids: list[int]) -> list[list[int]]:
-        return split_document(token_ids, self.max_length, self._breaks)
+        return split_document(token_ids, self.max_length, self._breaks, self._paragraph_ends)
 
     def _is_tokenised(self, fields: Fields) -> bool:
         """Tokens win, since the authors' folders keep their raw columns beside them."""

@@ -24,7 +24,13 @@ from monet_ds.recipes.flexmdm.config import FlexRun
 from monet_ds.recipes.flexmdm.interpolant import noise, time_of
 from monet_ds.recipes.flexmdm.reader import FlexReader
 from monet_ds.recipes.flexmdm.sampler import Sampler
-from monet_ds.recipes.flexmdm.stored import check_saved, from_authors, is_authors
+from monet_ds.recipes.flexmdm.stored import (
+    check_additions,
+    check_settings,
+    from_authors,
+    has_additions,
+    is_authors,
+)
 
 TOKEN_HEAD, NEW_MODULES = "token_head", "new_modules"
 _SMALLEST_GAP = 1e-6
@@ -67,7 +73,9 @@ class FlexRecipe(DiffusionRecipe):
         base = self.bases["model.path"]
         self._stored_additions = open_weights(base.folder.glob(ADDITIONS_FILE))
         if base.has_weights:
-            check_saved(config, self._additions, base.folder, self._stored_additions)
+            check_additions(self._additions, base.folder, self._stored_additions)
+        if not config.pretrained:
+            check_settings(config, base.folder)
 
     def build_model(self, placement: Placement) -> FlexModel:
         return FlexModel(self.plan, self._additions, self._stored_additions, placement)
@@ -123,7 +131,9 @@ class FlexRecipe(DiffusionRecipe):
     def vet_pretrained(self, path: Path, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
         if is_authors(stored):
             return from_authors(self.config, self.plan, self._additions, path, stored)
-        check_saved(self.config, self._additions, path.parent if path.is_file() else path, stored)
+        folder = path.parent if path.is_file() else path
+        check_additions(self._additions, folder, stored)
+        check_settings(self.config, folder if has_additions(stored) else self.bases["model.path"].folder)
         return stored
 
     def write(self, saver: Saver, folder: Path, merge: bool) -> None:

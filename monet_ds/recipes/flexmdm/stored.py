@@ -15,21 +15,28 @@ from monet_ds.models.lora import ADAPTER, PEFT_PREFIX
 from monet_ds.models.trainable import TrainingPlan
 from monet_ds.models.weights import Weight
 from monet_ds.progress import say
-from monet_ds.recipes.flexmdm.config import MODEL_KEYS, FlexRun
+from monet_ds.recipes.flexmdm.config import FlexRun
 from monet_ds.recipes.saved_settings import read_settings
 
 _BACKBONE = "backbone." + PEFT_PREFIX
+_AUTHORS_LENGTH = 1024
 _MODULES = {"time_mlp.": "time_mlp.", "scalar_length_head.": "length_head."}
 _MODULATION = re.compile(r"model\.transformer\.blocks\.(\d+)\.temb_mod\.(\w+)")
 _LORA = re.compile(rf"(.+)\.lora_A\.{ADAPTER}\.weight")
 
 
-def check_saved(config: FlexRun, plan: AdditionsPlan, folder: Path, stored: Mapping[str, Weight]) -> None:
+def check_additions(plan: AdditionsPlan, folder: Path, stored: Mapping[str, Weight]) -> None:
     """`stored` lies in `folder`. A model that is no FlexMDM passes, and gets new additions."""
-    trained = read_settings("flexmdm", folder)
-    _require_settings(config, folder, {key: trained[key] for key in MODEL_KEYS if key in trained})
-    if trained or any(name.startswith(PREFIX) for name in stored):
+    if read_settings("flexmdm", folder) or has_additions(stored):
         _require_additions(plan, folder, stored)
+
+
+def check_settings(config: FlexRun, folder: Path) -> None:
+    _require_settings(config, folder, read_settings("flexmdm", folder))
+
+
+def has_additions(stored: Mapping[str, Weight]) -> bool:
+    return any(name.startswith(PREFIX) for name in stored)
 
 
 def is_authors(stored: Mapping[str, Weight]) -> bool:
@@ -67,6 +74,8 @@ def from_authors(
 
     unchanged = distributed.on_first_rank(find_unchanged)
     say(f"{path} records no schedule. Its insertion is taken to be {config.flexmdm.insertion_schedule}.")
+    if config.data.max_length != _AUTHORS_LENGTH:
+        say(f"Its authors pad rows to {_AUTHORS_LENGTH} tokens. Another data.max_length changes its outputs.")
     return {name: weight for name, weight in renamed.items() if name not in unchanged}
 
 
@@ -86,8 +95,9 @@ def _equal(first: Weight, second: Weight) -> bool:
 
 
 def _require_settings(config: FlexRun, path: Path, trained: Mapping[str, Any]) -> None:
+    own, keys = config.saved_settings(), {key.partition(".")[2]: key for key in config.model_keys}
     other = [
-        f"flexmdm.{key}={value}" for key, value in trained.items() if getattr(config.flexmdm, key) != value
+        f"{keys[name]}={value}" for name, value in trained.items() if name in keys and own[name] != value
     ]
     if other and not config.checkpoint.allow_changes:
         raise UserError(
@@ -110,6 +120,9 @@ def _require_additions(plan: AdditionsPlan, path: Path, stored: Mapping[str, Wei
 
 def _require_adapters(config: FlexRun, plan: TrainingPlan, path: Path, stored: Mapping[str, Weight]) -> None:
     ranks = {found[1]: weight.shape[0] for name, weight in stored.items() if (found := _LORA.fullmatch(name))}
+    ups = {name.partition(".lora_B.")[0] for name in stored if ".lora_B." in name}
+    if halves := sorted(ups ^ ranks.keys()):
+        raise UserError(f"{path} holds only half of the adapter of {some(halves, 3)}. Fetch it again.")
     if not ranks:
         return
     lora, rank = config.lora, max(ranks.values())

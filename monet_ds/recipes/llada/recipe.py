@@ -1,6 +1,7 @@
 """The LLaDA recipe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -8,10 +9,11 @@ from torch import Tensor
 from monet_ds.data.tensors import to_device
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.errors import UserError
+from monet_ds.models.flexmdm import PREFIX
 from monet_ds.models.footprint import Footprint, trace_decoder
 from monet_ds.models.loading import Placement
 from monet_ds.models.trainable import TrainableModel
-from monet_ds.models.weights import ADDITIONS_FILE
+from monet_ds.models.weights import ADDITIONS_FILE, Weight
 from monet_ds.recipes.diffusion.reader import Prompt
 from monet_ds.recipes.diffusion.recipe import DiffusionRecipe, Draft, decoder_footprint
 from monet_ds.recipes.diffusion.texts import Example
@@ -30,11 +32,20 @@ class LladaRecipe(DiffusionRecipe):
     def __init__(self, config: LladaRun) -> None:
         super().__init__(config)
         if (self.bases["model.path"].folder / ADDITIONS_FILE).is_file():
-            raise UserError(
-                f"{config.model.path} is a FlexMDM, whose time conditioning this recipe would drop. "
-                "Set recipe to flexmdm."
-            )
+            self._refuse_flexmdm(config.model.path)
         self.term_weights = {TERM: 1.0}
+
+    def vet_pretrained(self, path: Path, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        if any(name.startswith((PREFIX, "scalar_length_head.")) for name in stored):
+            self._refuse_flexmdm(path)
+        return stored
+
+    def _refuse_flexmdm(self, source: object) -> None:
+        if not self.config.checkpoint.allow_changes:
+            raise UserError(
+                f"{source} is a FlexMDM, whose time conditioning this recipe would drop. Use a config with "
+                "recipe: flexmdm, or take its backbone alone with checkpoint.allow_changes=true."
+            )
 
     def build_model(self, placement: Placement) -> TrainableModel:
         return TrainableModel(self.plan, placement)

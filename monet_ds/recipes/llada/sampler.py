@@ -1,6 +1,7 @@
 """LLaDA's sampler: it appends masks, and reveals them block by block, the most confident first."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -59,6 +60,9 @@ def sample(
     prompts, device = _as_prompts(prompt_ids, attention_mask), next(model.parameters()).device
     if not prompts:
         return torch.empty(0, length, dtype=torch.long, device=device)
+    known = getattr(model.config, "vocab_size", math.inf)
+    if wrong := [token for prompt in prompts for token in prompt if not 0 <= token < known]:
+        raise ValueError(f"prompt_ids holds {wrong[0]}, which is not one of the model's tokens.")
     if seed is None:
         seed = int(torch.randint(2**62, ())) if temperature or remasking == "random" else 0
     rngs = [np.random.default_rng([seed, row]) for row in range(len(prompts))]
@@ -135,6 +139,7 @@ def _as_prompts(prompt_ids: Any, attention_mask: Tensor | None) -> list[list[int
         raise ValueError("prompt_ids must be a [B, P] tensor of token ids, or a list of B lists of them.")
     if attention_mask is None:
         return [row.tolist() for row in rows]
+    attention_mask = torch.as_tensor(attention_mask)
     if [len(row) for row in rows] != [attention_mask.shape[-1]] * len(
         attention_mask
     ) or attention_mask.ndim != 2:

@@ -47,6 +47,11 @@ def test_tiny_flexmdm_learns(runs):
     assert after < before / 2
 
 
+def test_its_held_out_loss_does_not_depend_on_the_batch_size(runs):
+    printed = command(2, "eval", runs["flexmdm"], "train.global_batch_size=6", "train.micro_batch_size=3")
+    assert f"loss {read_metrics(runs['flexmdm'], 'eval/loss')[-1]:.4f}" in printed
+
+
 @pytest.mark.parametrize("name", SHORT)
 def test_a_run_on_two_ranks_and_its_exports_give_the_same_replies(runs, tmp_path, name):
     write_jsonl(tmp_path / "prompts.jsonl", [{"id": n, "prompt": each} for n, each in enumerate(PROMPTS)])
@@ -56,7 +61,9 @@ def test_a_run_on_two_ranks_and_its_exports_give_the_same_replies(runs, tmp_path
     command(1, "export", runs[name], tmp_path / "out", *["--merge"] * (name == "flexmdm"))
     assert report(1, tmp_path, "generate", tmp_path / "out", *options)["rows"] == rows
     if name == "flexmdm":
-        assert "Set recipe to flexmdm" in failure(2, 1, "eval", runs["llada"], f"model.path={tmp_path}/out")
+        assert "Use a config with recipe: flexmdm" in failure(
+            2, 1, "eval", runs["llada"], f"model.path={tmp_path}/out"
+        )
         (tmp_path / "out" / "model-additions.safetensors").unlink()
         assert "length head are missing" in failure(2, 1, "generate", tmp_path / "out", *options)
 

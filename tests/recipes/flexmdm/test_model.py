@@ -6,20 +6,18 @@ from peft import LoraConfig, get_peft_model
 
 from monet_ds.benchmarks.full_size import write_settings
 from monet_ds.config.loader import load_config
-from monet_ds.config.stored_runs import Wanted
-from monet_ds.engine.chosen_weights import ChosenWeights
+from monet_ds.engine.sources import open_pretrained
 from monet_ds.errors import UserError
 from monet_ds.models.checkpoint import without_weights
 from monet_ds.models.llada import load_llada
 from monet_ds.models.loading import Placement
 from monet_ds.presets.catalogue import write_preset
-from monet_ds.recipes.decoding.model_config import load_for_decoding
 from monet_ds.recipes.registry import build_recipe, find_schema
 from tests.recipes.flexmdm.plain import PlainFlex
 from tests.support.checkpoints import write_causal_lm
 from tests.support.llada_network import LladaNetwork
 from tests.support.numerics import assert_near, relative_error
-from tests.support.recipes import build, stir
+from tests.support.recipes import build, open_model, stir
 
 IDS, TIMES = torch.tensor([[3, 40, 41, 7, 9], [8, 2, 2, 50, 1]]), torch.tensor([0.1, 0.9])
 TARGETS = ["q_proj", "k_proj", "v_proj", "transformer.ff_out"]
@@ -94,13 +92,7 @@ def authors(tmp_path_factory, tiny_llada):
 
 
 def open_authors(path, base, *overrides):
-    overrides = [f"model.path={base}", "lora.rank=4", "lora.alpha=4", *overrides]
-    config, wanted = load_for_decoding(Wanted(path), overrides, find_schema)
-    recipe = build_recipe(config)
-    weights = ChosenWeights(config, recipe, wanted)
-    model = recipe.build_model(Placement(torch.float32, torch.device("cpu"))).eval()
-    weights.load_into(model)
-    return model
+    return open_model(path, f"model.path={base}", "lora.rank=4", "lora.alpha=4", *overrides)
 
 
 @pytest.mark.parametrize("name", ["", "pytorch_model.bin"])
@@ -141,6 +133,8 @@ class Intruder:
             "do not fit",
         ),
         (lambda state: {name: each + ("1.temb_mod" in name) for name, each in state.items()}, "do not share"),
+        (lambda state: {name: each for name, each in state.items() if "lora_B" not in name}, "only half"),
+        (lambda state: {name: each for name, each in state.items() if "1.q_proj.lora" not in name}, "lacks"),
         (lambda state: state | {"extra": torch.zeros(1)}, "holds extra, for which"),
         (lambda state: state | {"extra": Intruder()}, "holds more than tensors"),
         (lambda state: list(state.values()), "not a state dict"),
@@ -157,3 +151,40 @@ def test_frozen_weights_that_differ_from_the_base_replace_it(authors, tiny_llada
     torch.save(state, tmp_path / "pytorch_model.bin")
     model = open_authors(tmp_path, tiny_llada)
     assert model.base_is_replaced and set(model.pretrained.model.norm.weight.tolist()) == {2}
+
+
+def save(folder, base, *overrides):
+    folder.mkdir()
+    recipe, model = build(folder, "flexmdm", base, "data.max_length=64", *overrides)
+    recipe.save(stir(model), folder)
+    return folder
+
+
+@pytest.mark.parametrize("overrides", [[], ["lora={}"]])
+def test_a_saved_model_keeps_its_length_if_it_sees_all_pads(tmp_path, tiny_llada, overrides):
+    with pytest.raises(UserError, match=r"trained with data\.max_length=64"):
+        open_model(save(tmp_path / "all", tiny_llada, *overrides), "data.max_length=99")
+    model = open_model(
+        save(tmp_path / "one", tiny_llada, "flexmdm.pads=one", *overrides), "data.max_length=99"
+    )
+    assert model.additions.modulations[0].weight.any()
+
+
+def test_an_adapter_may_have_another_schedule_than_its_base(tmp_path, tiny_llada):
+    base, other = save(tmp_path / "base", tiny_llada), "flexmdm.insertion_schedule=geometric"
+    with pytest.raises(UserError, match="insertion_schedule=linear"):
+        save(tmp_path / "refused", base, other)
+    adapter = save(tmp_path / "adapter", base, other, "lora={}", "checkpoint.allow_changes=true")
+    assert open_model(adapter).plan.config.flexmdm.insertion_schedule == "geometric"
+
+
+def test_nothing_takes_a_flexmdm_for_its_backbone_unasked(tmp_path, tiny_llada):
+    adapter = save(tmp_path / "adapter", tiny_llada, "lora={}")
+    with pytest.warns(UserWarning, match="loads its backbone"):
+        load_llada(adapter)
+    recipe, _ = build(tmp_path, "llada", tiny_llada, "lora={}", f"pretrained.path={adapter}")
+    with pytest.raises(UserError, match="time conditioning this recipe would drop"):
+        open_pretrained(recipe.config, recipe)
+    (adapter / "flexmdm_config.json").unlink()
+    with pytest.raises(UserError, match=r"lacks flexmdm_config\.json"):
+        open_model(adapter)

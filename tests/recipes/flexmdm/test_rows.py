@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -31,11 +34,33 @@ def test_a_long_document_is_split_at_the_break_nearest_its_middle():
     assert split_document(tokens, 14, BREAK) == [tokens]
     assert split_document(tokens, 7, BREAK) == [[1, 0, 0, 2, 2], [3] * 7]
     assert split_document(tokens, 4, BREAK) == [[1], [2, 2], [3] * 4, [3] * 3]
+    assert split_document([1, 9, 2, 2, 9], 4, BREAK, ends=[9]) == [[1, 9], [2, 2, 9]]
+
+
+def test_a_blank_line_that_shares_its_token_with_a_full_stop_is_a_break(tmp_path, tiny_llada):
+    folder = shutil.copytree(tiny_llada, tmp_path / "model")
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    stored["model"]["vocab"][".ĊĊ"] = number = stored["model"]["vocab"].pop("~")
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+    reader = build_reader(make_config(tmp_path, "flexmdm", folder, "data.max_length=3"))
+    assert reader.split_document([5, number, 6, 7]) == [[5, number], [6, 7]]
+
+
+def test_the_rows_of_training_serve_as_prompts(reader_for):
+    assert reader_for("prompted").prompt({"input_ids": [5, 6, 7], "prompt_lengths": 2}) == ([5, 6], [])
+    reader = reader_for("transfer")
+    assert (
+        reader.prompt({"text": "12"})
+        == reader.prompt({"prompt": "12"})
+        == (reader.tokenizer.encode("12"), [])
+    )
+    with pytest.raises(BrokenRow, match=r"Set data\.prompt_column"):
+        reader.prompt({"input_ids": [5]})
 
 
 @given(st.lists(st.integers(0, 2), max_size=60), st.integers(1, 9))
 def test_splitting_loses_only_breaks(tokens, length):
-    pieces = split_document(tokens, length, BREAK)
+    pieces = split_document(tokens, length, BREAK, ends=[2])
     assert all(0 < len(piece) <= length for piece in pieces)
     kept = [token for piece in pieces for token in piece]
     assert list(filter(None, kept)) == list(filter(None, tokens)) and (len(tokens) - len(kept)) % 2 == 0

@@ -25,7 +25,7 @@ from tests.support.reference_training import (
 from tests.support.streams import write_jsonl
 from tests.support.twin_runs import assert_same_run, assert_same_weights
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*loads its backbone")]
 
 ADDITIONS = "model-additions.safetensors"
 MODELS = {

@@ -17,7 +17,7 @@ from monet_ds.recipes.registry import build_recipe
 from tests.support.checkpoints import REFERENCE, edit_json, write_causal_lm
 from tests.support.llada_network import LladaNetwork
 from tests.support.numerics import assert_near
-from tests.support.recipes import build, stir
+from tests.support.recipes import build, open_model, stir
 
 IDS = torch.tensor([[3, 40, 41, 7, 9]])
 LORA = "lora={rank: 2, targets: [q_proj, attn_out, ff_proj, ff_out]}"
@@ -93,6 +93,19 @@ def test_an_adapter_is_exported_in_lladas_format(tmp_path, tiny_llada):
     assert all(
         "lora_" in name for name in load_file(out / "adapter_model.safetensors")
     )  # and not the base's head
+
+
+def test_an_adapter_that_lacks_a_layer_is_refused(tmp_path, tiny_llada):
+    out, _ = export(tmp_path, tiny_llada, LORA)
+    tensors = load_file(out / "adapter_model.safetensors")
+    save_file(
+        {name: each for name, each in tensors.items() if "blocks.1" not in name},
+        out / "adapter_model.safetensors",
+    )
+    with pytest.raises(UserError, match=r"does not fit its config or its base, at .*layers\.1"):
+        load_llada(out)
+    with pytest.raises(UserError, match=r"lacks pretrained\.model\.layers\.1"):
+        open_model(out)
 
 
 def test_transformers_names_remain_a_choice(tmp_path, tiny_llada):

@@ -121,8 +121,9 @@ def test_temperature_and_random_remasking_have_their_laws():
         ([[1]], {"length": 8, "block_length": 4, "steps": 3}, r"multiple of the number of blocks \(2\)"),
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"remasking": "best"}, "low_confidence"),
+        ([[1, 128]], {}, "holds 128"),
         (torch.tensor([1, 2]), {}, r"\[B, P\] tensor"),
-        ([[1, 2]], {"attention_mask": torch.ones(1, 3)}, "shape of prompt_ids"),
+        ([[1, 2]], {"attention_mask": [[1, 1, 1]]}, "shape of prompt_ids"),
     ],
 )
 def test_mistakes_are_named(model, prompts, options, message):
