@@ -27,7 +27,7 @@ flexmdm:
   layers_per_modulation: 1
 
 train:
-  max_steps: 30
+  max_steps: 60
   global_batch_size: 8
   micro_batch_size: 2
   precision: fp32

@@ -97,7 +97,7 @@ def test_a_terminal_sees_the_text_unmask(runs, name):
 
     (reader := threading.Thread(target=read, daemon=True)).start()
     arguments, hook = (
-        ["generate", runs[name], "--prompt", PROMPTS[0], *SHORT[name]],
+        ["generate", runs[name], "--checkpoint", "none", "--prompt", PROMPTS[0], *SHORT[name]],
         partial(faults.errors_to, os.ttyname(writing)),
     )
     printed = command(1, *arguments, hooks=[hook], TERM="xterm")
