@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -60,6 +61,8 @@ def in_training_order(rows, seed):
 
 def _read(sources):
     (path,) = sources["train"].path
+    if Path(path).is_dir():
+        return list(datasets.load_from_disk(path))
     return list(map(json.loads, Path(path).read_text().splitlines()))
 
 

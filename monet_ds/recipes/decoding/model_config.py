@@ -89,17 +89,16 @@ def _settings_of(path: Path) -> dict[str, Any]:
 
 def _guess(path: Path, settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The recipe and its settings, for a model that this project has not described."""
+    from monet_ds.models.weights import ADDITIONS_FILE  # it imports torch
+
     base = settings["model"]["path"]
     if not base:
         raise UserError(f"{path / _ADAPTER_CONFIG} names no base model. Set base_model_name_or_path there.")
-    is_latent = "vision_config" in _described(base).settings
-    from monet_ds.models.weights import ADDITIONS_FILE
-
     if (path / ADDITIONS_FILE).is_file():
         raise UserError(
             f"{path} is a FlexMDM, but lacks {settings_file('flexmdm', path).name}. Export it again."
         )
-    if is_latent:
+    if "vision_config" in _described(base).settings:
         say(f"{path} does not say how it was trained. The defaults are stage 3's, with K = 8.")
         return "latent", {"train_vision": "visual." in str(settings.get("lora"))}
     say(f"{path} does not say how it was trained. For a model without chat, set llada.chat_template=false.")

@@ -6,6 +6,8 @@ import shutil
 
 import datasets
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -14,15 +16,19 @@ from tests.recipes.llada.test_training import ROWS, load
 from tests.support import faults
 from tests.support.checkpoints import write_causal_lm, write_config
 from tests.support.launching import read_metrics, train_scenarios
+from tests.support.llada_network import LladaNetwork
 from tests.support.ranks import command, failure
+from tests.support.recipes import stir
 from tests.support.reference_training import (
     COMMON_SETTINGS,
+    NOTHING_GATHERED_AHEAD,
     assert_matches,
     dealt_to_two_ranks,
+    read_notes,
     run_config,
     train_reference,
 )
-from tests.support.streams import write_jsonl
+from tests.support.streams import read_all, write_jsonl
 from tests.support.twin_runs import assert_same_run, assert_same_weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*loads its backbone")]
@@ -33,6 +39,11 @@ MODELS = {
     "transfer": [
         "flexmdm={objective: transfer, insertion_schedule: geometric, pads: one, layers_per_modulation: 1}",
         "data.train={folder}/padded.jsonl",
+    ],
+    "authors": [
+        "lora={rank: 4, alpha: 4, targets: [q_proj, transformer.ff_out]}",
+        "pretrained.path={folder}/checkpoint",
+        "data.train={folder}/dataset",
     ],
     "infilling": [
         "lora.rank=4",
@@ -48,7 +59,10 @@ LAYOUTS = {
     "1x4": (1, ["train.micro_batch_size=4"]),
     "2x1x2": (2, []),
     "2x2_checkpointed": (2, ["train.micro_batch_size=2", "train.activation_checkpointing=true"]),
-    "2x1x2_checkpointed_triton": (2, ["train.activation_checkpointing=true", "kernels=triton"]),
+    "2x1x2_checkpointed_triton": (
+        2,
+        ["train.activation_checkpointing=true", "kernels=triton", *NOTHING_GATHERED_AHEAD],
+    ),
     "2x1x2_zero2": (2, ["deepspeed=zero2"]),
     "2x1x2_bf16": (2, ["train.precision=bf16", "train.activation_checkpointing=true"]),
 }
@@ -57,6 +71,7 @@ EXACT = [
     ("transfer", "2x1x2"),
     ("transfer", "2x2_checkpointed"),
     ("infilling", "2x1x2"),
+    ("authors", "2x1x2"),
 ]
 GROUPS = {"token_head": {"lr": 0.005, "weight_decay": 0.5}, "new_modules": {"lr": 0.01, "weight_decay": 0.3}}
 
@@ -73,6 +88,15 @@ def runs(tmp_path_factory, tiny_llada):
     write_jsonl(
         folder / "padded.jsonl", [tokenizer(text, padding="max_length", max_length=48).data for text in texts]
     )
+    padded = read_all(folder / "padded.jsonl")
+    datasets.Dataset.from_list(
+        [row | {"prompt_lengths": [n % 4]} for n, row in enumerate(padded)]
+    ).save_to_disk(folder / "dataset")
+    torch.manual_seed(0)
+    adapters = LoraConfig(r=4, lora_alpha=4, target_modules=["q_proj", "transformer.ff_out"])
+    authors = stir(plain.PlainFlex(get_peft_model(LladaNetwork(tiny_llada), adapters), 32, 8), 0.02)
+    (folder / "checkpoint").mkdir()
+    torch.save(authors.state_dict(), folder / "checkpoint" / "pytorch_model.bin")
     settings = {
         "recipe": "flexmdm",
         "seed": 3,
@@ -94,9 +118,9 @@ def runs(tmp_path_factory, tiny_llada):
 def tokens_of(tokenizer, objective, draw):
     """A row's ids, and the places of those that are noised."""
     row, encode = draw.fields, tokenizer.encode
-    if objective == "transfer":
+    if "input_ids" in row or objective == "transfer":
         ids = row["input_ids"][: sum(row["attention_mask"])] if "input_ids" in row else encode(row["text"])
-        return ids, range(len(ids))
+        return ids, range(row.get("prompt_lengths", [0])[0], len(ids))
     if objective == "infilling":
         ids, marker = encode(row["text"]), encode("<infill-boundary>")
         a = int(draw.rng.random() * (len(ids) - 2))
@@ -175,6 +199,25 @@ def test_the_rows_leave_one_rank_without_a_masked_token(runs):
     assert lopsided
 
 
+def test_a_run_starts_from_the_authors_file_and_stays_an_adapter(runs):
+    theirs, run = torch.load(runs / "checkpoint" / "pytorch_model.bin"), runs / "authors-2x1x2"
+    ours = load_file(run / "initial" / ADDITIONS) | load_file(run / "initial" / "adapter_model.safetensors")
+    for own, other in [
+        ("additions.time_mlp.2.weight", "time_mlp.2.weight"),
+        (
+            "base_model.model.lm_head.lora_B.weight",
+            "backbone.base_model.model.model.transformer.ff_out.lora_B.default.weight",
+        ),
+    ]:
+        assert torch.equal(ours[own], theirs[other])
+    assert not (run / "checkpoints" / "pretrained").exists()
+
+
+def test_recomputed_layers_are_released_again(runs):
+    notes = read_notes(runs / "lora-2x1x2_checkpointed_triton")
+    assert notes["whole_in_backward"] < notes["largest_tensor"]
+
+
 def test_bf16_stays_near_fp32(runs):
     for key in ("train/unmasking", "train/insertion", "train/grad_norm"):
         exact, rounded = (read_metrics(runs / f"lora-{name}", key)[0] for name in ("2x1x2", "2x1x2_bf16"))
@@ -224,7 +267,7 @@ def test_stored_weights_keep_their_schedule(runs, tmp_path):
     )
 
 
-def test_the_authors_dataset_folder_and_the_overfit_switch(runs, tmp_path):
+def test_the_overfit_switch_trains_and_scores_128_rows(runs, tmp_path):
     rows = [
         {"input_ids": [number % 200 + 1, number // 200 + 1, 9], "prompt_lengths": [1]}
         for number in range(300)
@@ -233,7 +276,6 @@ def test_the_authors_dataset_folder_and_the_overfit_switch(runs, tmp_path):
     overrides = [
         f"data.train={tmp_path}/rows",
         "data.overfit=true",
-        "eval.save_rows=false",
         "flexmdm.pads=one",
     ]
     sizes = ["train.global_batch_size=64", "train.micro_batch_size=32"]
