@@ -22,8 +22,8 @@ class Wanted(NamedTuple):
     """A run folder or a checkpoint."""
     checkpoint: str | None = None
     ema: bool | None = None
-    is_model: bool = False
-    """Or a finished model or adapter, which the config names and which must load whole."""
+    is_adapter: bool = False
+    """Or a finished adapter, which the config names as `pretrained.path` and which must load whole."""
 
 
 def load_run(wanted: Wanted, overrides: Sequence[str], find_schema: FindSchema) -> tuple[RunConfig, Wanted]:

@@ -17,7 +17,7 @@ from monet_ds.errors import UserError, some
 
 class ChosenWeights:
     def __init__(self, config: RunConfig, recipe: Recipe, wanted: Wanted) -> None:
-        self._recipe, self._is_model = recipe, wanted.is_model
+        self._recipe, self._is_adapter = recipe, wanted.is_adapter
         self._source, self._is_own = _open_weights(config, recipe, wanted)
 
     def load_into(self, model: nn.Module) -> None:
@@ -26,7 +26,7 @@ class ChosenWeights:
             load_weights(
                 model, match_weights(model, recipe.adopt_weights(model, source.weights)).require_trained()
             )
-        elif source and self._is_model:
+        elif source and self._is_adapter:
             match = match_weights(model, recipe.adopt_weights(model, source.weights))
             # An adapter from elsewhere need not have trained the rows of the recipe's tokens.
             lacking = [name for name in match.missing_trained if not name.endswith("_rows.rows")]

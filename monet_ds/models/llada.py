@@ -118,7 +118,7 @@ def _corrected(template: Any) -> Any:
 
 
 def _attach(model: Any, folder: Path) -> PeftModel:
-    stored = open_weights([folder / ADAPTER_FILE])
+    stored = open_weights(folder.glob(ADAPTER_FILE))  # PEFT reads its older format itself
     names = {name: llama_name(name.removeprefix(PEFT_PREFIX)) for name in stored}
     if all(name.endswith(own) for name, own in names.items()):
         return PeftModel.from_pretrained(model, folder)

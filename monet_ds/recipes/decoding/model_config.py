@@ -34,7 +34,10 @@ def load_for_decoding(
         frame = {"mode": "test", "output_dir": str(Path.cwd()), "data": {"test": UNUSED_ROWS}}
         settings = merged(frame, _settings_of(wanted.path))
         config = build_config(settings, {}, wanted.path / "config.json", overrides, find_schema)
-        wanted = wanted._replace(checkpoint=UNTRAINED, is_model=True)
+        is_adapter = (
+            config.pretrained is not None and config.pretrained.path.resolve() == wanted.path.resolve()
+        )
+        wanted = wanted._replace(checkpoint=UNTRAINED, is_adapter=is_adapter)
     else:
         config, wanted = load_run(wanted, overrides, find_schema)
     if config.recipe not in _RECIPES:
