@@ -178,6 +178,7 @@ def test_changes_are_named_and_refused_unless_allowed(paths, weights, options, m
     buckets=st.sampled_from([{}, {"by_length": 2}]),
     is_weighted=st.booleans(),
 )
+@pytest.mark.slow
 def test_allowed_changes_lose_and_repeat_no_row_and_resume_again(
     paths, steps, batch_size, buckets, is_weighted
 ):

@@ -19,6 +19,8 @@ from tests.support.llada_network import LladaNetwork
 from tests.support.numerics import assert_near, relative_error
 from tests.support.recipes import build, open_model, stir
 
+pytestmark = pytest.mark.slow
+
 IDS, TIMES = torch.tensor([[3, 40, 41, 7, 9], [8, 2, 2, 50, 1]]), torch.tensor([0.1, 0.9])
 TARGETS = ["q_proj", "k_proj", "v_proj", "transformer.ff_out"]
 
@@ -50,7 +52,6 @@ def test_under_bf16_the_gaps_and_the_time_stay_fp32(tmp_path, tiny_llada):
     assert not torch.equal(*seen[0]) and not torch.equal(gaps, gaps.bfloat16().float())
 
 
-@pytest.mark.slow
 def test_the_8b_presets_train_what_they_say(tmp_path):
     write_settings("llada-8b", tmp_path / "model")
 

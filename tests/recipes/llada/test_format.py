@@ -19,6 +19,8 @@ from tests.support.llada_network import LladaNetwork
 from tests.support.numerics import assert_near
 from tests.support.recipes import build, open_model, stir
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.tensor([[3, 40, 41, 7, 9]])
 LORA = "lora={rank: 2, targets: [q_proj, attn_out, ff_proj, ff_out]}"
 
