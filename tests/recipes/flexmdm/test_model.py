@@ -14,7 +14,7 @@ from monet_ds.models.loading import Placement
 from monet_ds.presets.catalogue import write_preset
 from monet_ds.recipes.registry import build_recipe, find_schema
 from tests.recipes.flexmdm.plain import PlainFlex
-from tests.support.checkpoints import write_causal_lm
+from tests.support.checkpoints import REFERENCE, write_causal_lm
 from tests.support.llada_network import LladaNetwork
 from tests.support.numerics import assert_near, relative_error
 from tests.support.recipes import build, open_model, stir
@@ -189,3 +189,16 @@ def test_nothing_takes_a_flexmdm_for_its_backbone_unasked(tmp_path, tiny_llada):
     (adapter / "flexmdm_config.json").unlink()
     with pytest.raises(UserError, match=r"lacks flexmdm_config\.json"):
         open_model(adapter)
+
+
+def test_a_model_of_format_1_opens_with_its_settings():
+    model = open_model(REFERENCE / "flexmdm-v1")
+    config, states = model.plan.config, model.states(IDS[:1, :3], None, torch.tensor([0.25]))
+    assert (config.flexmdm.insertion_schedule, config.flexmdm.pads, config.data.max_length) == (
+        "geometric",
+        "one",
+        32,
+    )
+    assert model.additions.length_head(states)[0].tolist() == pytest.approx(
+        [1.12111, 1.01377, 1.12976], rel=1e-4
+    )
