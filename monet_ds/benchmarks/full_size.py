@@ -28,11 +28,14 @@ _QWEN = {
     "qwen3-vl-8b": ((4096, 36, 32, 12288), (1152, 27, 16, 4304), [8, 16, 24], False),
     "qwen3-vl-2b": ((2048, 28, 16, 6144), (1024, 24, 16, 4096), [5, 11, 17], True),
     "qwen3-vl-small": ((512, 8, 8, 1536), (256, 6, 4, 1024), [1, 3, 5], True),
+    "qwen3-vl-768": ((768, 8, 12, 2048), (64, 3, 2, 256), [0, 1, 2], True),
 }
+_DECODER_ALONE = "qwen3-vl-768"
+"""With the tiny vocabulary and heads of 64, so that nearly all of the work is in the decoder's layers."""
 MODELS = {**dict.fromkeys(_LLADA, "llada"), **dict.fromkeys(_QWEN, "latent")}
 """The recipe of each."""
 
-_WORD, _FILES, _PIXELS_A_TOKEN = " one", 16, 32
+WORD, _FILES, _PIXELS_A_TOKEN = " one", 16, 32
 _FRAME_TOKENS = 64
 """Room for the chat template and the latent blocks."""
 
@@ -44,13 +47,13 @@ def write_model(name: str, folder: Path) -> None:
 def write_settings(name: str, folder: Path) -> Mapping[str, tuple[int, ...]]:
     """A tiny model's tokenizer with a large model's config. Returns the shapes of its weights."""
     if name in _LLADA:
-        write_llada(folder, [_WORD * 8])
+        write_llada(folder, [WORD * 8])
         sizes = _LLADA[name] | {"vocab_size": _LLADA_VOCAB, "embedding_size": _LLADA_VOCAB}
         settings = read_json_object(folder / "config.json") | sizes | {"n_kv_heads": sizes["n_heads"]}
         write_json(folder / "config.json", settings)
         shapes = llada_shapes(_LLADA_VOCAB, sizes["d_model"], sizes["n_layers"], sizes["mlp_hidden_size"])
     else:
-        write_qwen3_vl(folder, [_WORD * 8])
+        write_qwen3_vl(folder, [WORD * 8])
         config = _enlarged(transformers.Qwen3VLConfig.from_pretrained(folder), name)
         config.save_pretrained(folder)
         with torch.device("meta"):
@@ -64,8 +67,11 @@ def _enlarged(config: Any, name: str) -> Any:
     decoder, tower, deepstack, tied = _QWEN[name]
     text, vision = config.text_config, config.vision_config
     text.hidden_size, text.num_hidden_layers, text.num_attention_heads, text.intermediate_size = decoder
-    text.vocab_size, text.num_key_value_heads, text.head_dim = _QWEN_VOCAB, 8, 128
-    text.rope_parameters["mrope_section"] = [24, 20, 20]
+    if name == _DECODER_ALONE:
+        text.num_key_value_heads, text.head_dim, text.rope_parameters["mrope_section"] = 4, 64, [12, 10, 10]
+    else:
+        text.vocab_size, text.num_key_value_heads, text.head_dim = _QWEN_VOCAB, 8, 128
+        text.rope_parameters["mrope_section"] = [24, 20, 20]
     vision.hidden_size, vision.depth, vision.num_heads, vision.intermediate_size = tower
     vision.out_hidden_size, vision.num_position_embeddings = text.hidden_size, 2304
     vision.deepstack_visual_indexes, config.tie_word_embeddings = deepstack, tied
@@ -92,15 +98,14 @@ def _write_random(shapes: Mapping[str, tuple[int, ...]], folder: Path) -> None:
 def write_data(recipe: str, path: Path, rows: int, tokens: int) -> None:
     """Rows of nearly `tokens` tokens. A latent row is half images, and has two latent blocks."""
     words = tokens - _FRAME_TOKENS
-    if recipe == "llada":
-        write_rows(path, [{"prompt": _WORD * (words // 4), "answer": _WORD * (3 * words // 4)}] * rows)
+    if recipe != "latent":
+        write_rows(path, [{"prompt": WORD * (words // 4), "answer": WORD * (3 * words // 4)}] * rows)
         return
-    rng = np.random.default_rng(0)
-
-    def picture(image_tokens: int) -> Image.Image:
-        shape = (8 * _PIXELS_A_TOKEN, max(1, image_tokens // 8) * _PIXELS_A_TOKEN, 3)
-        return Image.fromarray(rng.integers(256, size=shape, dtype=np.uint8))
-
-    text = _WORD * (words // 10)
+    text = WORD * (words // 10)
     look: list[Any] = [text + PLACEHOLDER, picture(tokens // 8), f"<observation>{text}</observation>"]
     write_rows(path, [monet_row(path.parent, path.stem, 0, [picture(tokens // 4), text], look * 2)] * rows)
+
+
+def picture(tokens: int) -> Image.Image:
+    shape = (8 * _PIXELS_A_TOKEN, max(1, tokens // 8) * _PIXELS_A_TOKEN, 3)
+    return Image.fromarray(np.random.default_rng(tokens).integers(256, size=shape, dtype=np.uint8))

@@ -4,15 +4,12 @@ Cases that need more GPUs than there are are left out. Without a GPU, all run on
 """
 
 import argparse
-import json
-import os
-import subprocess
 import tempfile
 from pathlib import Path
 
 import torch
 
-from monet_ds.cluster.handover import local_command
+from monet_ds.benchmarks.launching import figures_from
 
 _LORA, _CHECKPOINTING = "lora={}", "train.activation_checkpointing=true"
 # Ranks, the micro-batch size, and the arguments of the step benchmark.
@@ -37,11 +34,7 @@ def measure_case(ranks: int, micro_batch_size: int, arguments: list[str], folder
     ]
     options = ["--folder", str(folder), "--tokens", str(tokens), "--tensor-memory"]
     words = [*options, *arguments, *batch, "train.max_steps=3"]
-    command = local_command(ranks, words, os.environ, module="monet_ds.benchmarks.step")
-    printed = subprocess.run(
-        command.words, env=command.environment, stdout=subprocess.PIPE, text=True, check=True
-    )
-    return json.loads(next(line for line in printed.stdout.splitlines() if line.startswith("{")))
+    return figures_from(ranks, "monet_ds.benchmarks.step", words)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
-"""Training steps of a random model of a published shape: python -m monet_ds.benchmarks.step MODEL
+"""The time, memory, FLOPs and traffic of a training step: python -m monet_ds.benchmarks.step MODEL
 
-It also runs under `deepspeed --module`. Further arguments are KEY=VALUE overrides of the run's config.
+MODEL is a random model of a published shape, or else a config, whose own run is left alone. Further
+arguments are KEY=VALUE overrides of the config. It also runs under `deepspeed --module`.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from monet_ds import distributed
+from monet_ds.benchmarks.counting import StepCounter
 from monet_ds.benchmarks.full_size import MODELS, write_data, write_model
 from monet_ds.config.loader import load_config
 from monet_ds.config.schema import RunConfig
@@ -28,27 +30,31 @@ from monet_ds.progress import say
 from monet_ds.recipes.registry import find_schema
 from monet_ds.training import on_all_ranks
 
-# ZeRO-3 records its trace, and the optimiser allocates its state.
-WARM_UP_STEPS = 2
+# ZeRO-3 records its trace, and the optimiser allocates its state. The second is the one that is counted.
+WARM_UP_STEPS, TIMED_STEPS = 2, 5
 
 
 def write_project(model: str, folder: Path, tokens: int) -> Path:
     """Returns the config's path. A model that is already there is kept."""
-    folder.mkdir(parents=True, exist_ok=True)
+    project = _new_folder(folder)
     if not (folder / model).exists():
         write_model(model, partial_path(folder / model))
         partial_path(folder / model).rename(folder / model)
-    project = Path(tempfile.mkdtemp(prefix="project-", dir=folder))
     write_data(MODELS[model], project / "rows.jsonl", 64, tokens)
     settings = {
         "recipe": MODELS[model],
         "output_dir": "run",
         "model": {"path": str(folder / model)},
         "data": {"train": "rows.jsonl", "max_length": 2 * tokens},
-        "train": {"max_steps": WARM_UP_STEPS + 5, "global_batch_size": 8},
+        "train": {"global_batch_size": 8},
     }
     write_json(project / "config.yaml", settings)
     return project / "config.yaml"
+
+
+def _new_folder(parent: Path) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="project-", dir=parent))
 
 
 def measure(config: RunConfig, count_tensors: bool) -> dict[str, Any]:
@@ -61,7 +67,10 @@ def measure(config: RunConfig, count_tensors: bool) -> dict[str, Any]:
             assert trainer is not None
             trainer.learner.engine.train()
             with closing(trainer.feed):
-                steps: list[Any] = [trainer.step() for _ in range(trainer.feed.total_steps)]
+                steps: list[Any] = [trainer.step()]
+                with StepCounter() as counter:
+                    steps.append(trainer.step())
+                steps += [trainer.step() for _ in range(WARM_UP_STEPS, trainer.feed.total_steps)]
         peak = max(step["train/peak_memory_gib"] for step in steps[1:])
         if tally:
             peak = distributed.max_over_ranks(tally.peak) / 2**30
@@ -70,12 +79,12 @@ def measure(config: RunConfig, count_tensors: bool) -> dict[str, Any]:
         for name in ("seconds", "tokens_per_second", "mfu")
         if f"train/{name}" in steps[0]
     }
-    return medians | {"peak_memory_gib": peak, "planned_gib": planned / 2**30}
+    return medians | {"peak_memory_gib": peak, "planned_gib": planned / 2**30} | counter.figures()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", help=f"{', '.join(MODELS)}, or a config file")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--tokens", type=int, default=1024, help="the length of a row")
     parser.add_argument("--folder", type=Path, help="keep the model and the run here, and reuse the model")
@@ -84,14 +93,23 @@ def main() -> None:
     )
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
+    if arguments.model not in MODELS and not Path(arguments.model).is_file():
+        parser.error(f"{arguments.model} is no file, and none of {', '.join(MODELS)}")
 
     distributed.start()
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.folder or Path(temporary)).absolute()
-        path = distributed.on_first_rank(lambda: write_project(arguments.model, folder, arguments.tokens))
-        config = load_config(path, arguments.overrides, find_schema)
+        path, overrides = Path(arguments.model), [f"train.max_steps={WARM_UP_STEPS + TIMED_STEPS}"]
+        if arguments.model in MODELS:
+            path = distributed.on_first_rank(lambda: write_project(arguments.model, folder, arguments.tokens))
+        else:
+            overrides.append(f"output_dir={distributed.on_first_rank(lambda: _new_folder(folder))}")
+        config = load_config(path, [*overrides, *arguments.overrides], find_schema)
+        if config.train.max_steps is None or config.train.max_steps <= WARM_UP_STEPS:
+            parser.error(f"train.max_steps must be more than the {WARM_UP_STEPS} steps that warm up")
         figures = measure(config, arguments.tensor_memory and not torch.cuda.is_available())
-    say(json.dumps({"model": arguments.model, "tokens": arguments.tokens, **figures}))
+    rows = {"tokens": arguments.tokens} if arguments.model in MODELS else {}
+    say(json.dumps({"model": arguments.model, **rows, **figures}))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,67 @@
+"""What a step computes and sends, which is the same on any hardware."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+
+aten = torch.ops.aten
+
+
+class StepCounter(TorchDispatchMode):
+    """Of this rank. Torch's own counter hooks every module, which disturbs ZeRO-3, and misses some ops."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+        """Of matrix products, convolutions and attention. Attention counts in full, whatever its mask."""
+        self.calls = Counter[str]()
+        self.bytes = Counter[str]()
+        """Of the whole tensors, of which a rank holds a part before a gather and after a reduce-scatter."""
+
+    def figures(self) -> dict[str, int]:
+        return {
+            "flops": self.flops,
+            "gathers": self.calls["gather"],
+            "gathered_bytes": self.bytes["gather"],
+            "reductions": self.calls["reduce_scatter"] + self.calls["all_reduce"],
+            "reduced_bytes": self.bytes["reduce_scatter"] + self.bytes["all_reduce"],
+        }
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "c10d":
+            kind = _kind_of(op.name())
+            self.calls[kind] += 1
+            self.bytes[kind] += max(map(_bytes_of, args))
+        else:
+            self.flops += _flops(op.overloadpacket, args, kwargs or {}, result)
+        return result
+
+
+def _kind_of(name: str) -> str:
+    kinds = {"gather": "gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
+    return next((kind for word, kind in kinds.items() if word in name), "other")
+
+
+def _bytes_of(argument: Any) -> int:
+    return sum(each.nbytes for each in tree_leaves(argument) if isinstance(each, Tensor))
+
+
+def _flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if op is aten._scaled_dot_product_flash_attention_for_cpu:
+        return sdpa_flop_count(*_with_the_querys_heads(*args[:3]))
+    if op is aten._scaled_dot_product_flash_attention_for_cpu_backward:
+        return sdpa_backward_flop_count(args[0].shape, *_with_the_querys_heads(*args[1:4]))
+    if op in (aten.mm, aten.addmm, aten.addmm_):  # the registry refuses `out_dtype`, and lacks the last
+        left, right = args[:2] if op is aten.mm else args[1:3]
+        return 2 * left.numel() * right.shape[1]
+    return flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
+
+
+def _with_the_querys_heads(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[int, ...]]:
+    return [(*query.shape[:2], *each.shape[2:]) for each in (query, key, value)]

@@ -1,0 +1,135 @@
+"""What a step of stages 2 and 3 costs beside plain SFT: python -m monet_ds.benchmarks.stages
+
+Every row has 512 tokens, with a question image of 64. Stages 2 and 3 have blocks of 8 latents at tokens
+300 and 400, and stage 2 an auxiliary image of 32 tokens before each. The tower and the vocabulary are
+small, so that the decoder makes the cost. Further arguments are KEY=VALUE overrides for every run.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from monet_ds.benchmarks.full_size import WORD, picture, write_model
+from monet_ds.benchmarks.launching import figures_from, run_on_ranks
+from monet_ds.config.loader import load_config
+from monet_ds.files import write_json
+from monet_ds.presets.sample_rows import monet_row, write_rows
+from monet_ds.recipes.latent.dialogue import PLACEHOLDER
+from monet_ds.recipes.latent.layout import Layout
+from monet_ds.recipes.latent.recipe import LatentRecipe
+from monet_ds.recipes.registry import find_schema
+
+TOKENS, BLOCKS_AT, _QUESTION_IMAGE, _AUXILIARY_IMAGE = 512, (300, 400), 64, 32
+CASES: dict[str, dict[str, Any]] = {
+    "plain": {"stage": "plain"},
+    "stage 3": {"stage": 3, "teacher": "../model", "teacher_cache": "cache"},
+    "stage 2": {"stage": 2, "teacher_cache": "cache"},
+    "stage 3, live teacher": {"stage": 3, "teacher": "../model"},
+    "stage 2, live teacher": {"stage": 2},
+}
+TARGETS = {"stage 3": 2.0, "stage 2": 3.0}
+
+
+def write_case(folder: Path, latent: dict[str, Any], rows_a_step: int) -> Path:
+    """Returns the config's path. The model is in the folder above."""
+    folder.mkdir()
+    settings = {
+        "recipe": "latent",
+        "output_dir": "run",
+        "model": {"path": "../model"},
+        "data": {"train": "rows.jsonl", "max_length": TOKENS},
+        "latent": latent,
+        "train": {"global_batch_size": rows_a_step},
+    }
+    write_json(folder / "config.yaml", settings)
+
+    def row(words: Sequence[int]) -> dict[str, Any]:
+        first, second, last = (WORD * count for count in words)
+        look, seen = picture(_AUXILIARY_IMAGE), f"<observation>{WORD * 16}</observation>"
+        answer = [first + PLACEHOLDER, look, seen + second + PLACEHOLDER, look, seen + last]
+        return monet_row(folder, "rows", 0, [picture(_QUESTION_IMAGE), WORD * 32], answer)
+
+    write_rows(folder / "rows.jsonl", [row([1, 1, 1])])
+    reader = LatentRecipe.build_reader(load_config(folder / "config.yaml", [], find_schema))  # type: ignore[arg-type]
+    words = _words_that_fit(lambda words: reader.student_outline(*reader.parse(row(words))).layout)
+    write_rows(folder / "rows.jsonl", [row(words)] * rows_a_step)
+    return folder / "config.yaml"
+
+
+def _words_that_fit(lay_out: Callable[[Sequence[int]], Layout]) -> list[int]:
+    """Of the answer's three texts. A word is a token."""
+
+    def landmarks(words: Sequence[int]) -> list[int]:
+        layout = lay_out(words)
+        return [*(layout.block.tolist().index(n) for n in (1, 2) if layout.block.any()), len(layout)]
+
+    words = [1, 1, 1]
+    wanted = [*BLOCKS_AT, TOKENS][-len(landmarks(words)) :]
+    for number, place in enumerate(wanted):
+        words[number] += place - landmarks(words)[number]
+    assert landmarks(words) == wanted
+    return words
+
+
+def measure(configs: dict[str, Path], ranks: int, rounds: int, overrides: Sequence[str]) -> dict[str, Any]:
+    """The cases take turns, so that a machine's slow minute does not fall on one of them."""
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in configs}
+    for name, config in configs.items():
+        if "teacher_cache" in CASES[name]:
+            run_on_ranks(1, "monet_ds", ["precompute", config, *overrides])
+    for _ in range(rounds):
+        for name, config in configs.items():
+            runs[name].append(figures_from(ranks, "monet_ds.benchmarks.step", [config, *overrides]))
+    return {
+        name: own[0] | {"seconds": statistics.median(run["seconds"] for run in own)}
+        for name, own in runs.items()
+    }
+
+
+def as_table(figures: dict[str, Any]) -> str:
+    plain = figures["plain"]
+    lines = [
+        "| Step | Seconds | x plain | FLOPs x plain | Target | Gathers | MiB gathered | MiB reduced |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for name, own in figures.items():
+        time, flops = own["seconds"] / plain["seconds"], own["flops"] / plain["flops"]
+        target = TARGETS.get(name)
+        verdict = f"{target}: {'met' if max(time, flops) <= target else 'missed'}" if target else ""
+        lines.append(
+            f"| {name} | {own['seconds']:.3g} | {time:.2f} | {flops:.2f} | {verdict} | {own['gathers']} "
+            f"| {own['gathered_bytes'] / 2**20:,.0f} | {own['reduced_bytes'] / 2**20:,.0f} |"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--model", default="qwen3-vl-768", help="a Qwen3-VL of the step benchmark")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rows", type=int, default=8, help="of a step")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to run each case")
+    parser.add_argument("--live-teachers", action="store_true", help="also run without a cache")
+    parser.add_argument("--out", type=Path, help="write the figures to this JSON file")
+    arguments = parser.parse_intermixed_args()
+
+    with tempfile.TemporaryDirectory() as temporary:
+        write_model(arguments.model, Path(temporary) / "model")
+        configs = {
+            name: write_case(Path(temporary) / f"case-{number}", latent, arguments.rows)
+            for number, (name, latent) in enumerate(CASES.items())
+            if arguments.live_teachers or name in ("plain", *TARGETS)
+        }
+        figures = measure(configs, arguments.ranks, arguments.rounds, arguments.overrides)
+    if arguments.out:
+        arguments.out.write_text(json.dumps(figures, indent=2))
+    print(as_table(figures))
+
+
+if __name__ == "__main__":
+    main()
