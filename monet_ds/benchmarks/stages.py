@@ -17,7 +17,7 @@ from monet_ds.benchmarks.full_size import WORD, picture, write_model
 from monet_ds.benchmarks.launching import figures_from, run_on_ranks
 from monet_ds.config.loader import load_config
 from monet_ds.files import write_json
-from monet_ds.presets.sample_rows import monet_row, write_rows
+from monet_ds.presets.sample_rows import Turn, monet_row, write_rows
 from monet_ds.recipes.latent.dialogue import PLACEHOLDER
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.recipe import LatentRecipe
@@ -47,16 +47,16 @@ def write_case(folder: Path, latent: dict[str, Any], rows_a_step: int) -> Path:
     }
     write_json(folder / "config.yaml", settings)
 
-    def row(words: Sequence[int]) -> dict[str, Any]:
+    def row(words: Sequence[int], number: int = 0) -> dict[str, Any]:
         first, second, last = (WORD * count for count in words)
         look, seen = picture(_AUXILIARY_IMAGE), f"<observation>{WORD * 16}</observation>"
-        answer = [first + PLACEHOLDER, look, seen + second + PLACEHOLDER, look, seen + last]
-        return monet_row(folder, "rows", 0, [picture(_QUESTION_IMAGE), WORD * 32], answer)
+        answer: Turn = [first + PLACEHOLDER, look, seen + second + PLACEHOLDER, look, seen + last]
+        return monet_row(folder, "rows", number, [picture(_QUESTION_IMAGE), WORD * 32], answer)
 
     write_rows(folder / "rows.jsonl", [row([1, 1, 1])])
     reader = LatentRecipe.build_reader(load_config(folder / "config.yaml", [], find_schema))  # type: ignore[arg-type]
     words = _words_that_fit(lambda words: reader.student_outline(*reader.parse(row(words))).layout)
-    write_rows(folder / "rows.jsonl", [row(words)] * rows_a_step)
+    write_rows(folder / "rows.jsonl", [row(words, number) for number in range(rows_a_step)])
     return folder / "config.yaml"
 
 

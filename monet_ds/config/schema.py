@@ -19,6 +19,7 @@ from monet_ds.config.fields import (
     Steps,
 )
 
+Attention = Literal["sdpa", "flex", "flash"]
 Kernels = Literal["auto", "torch", "triton"]
 Precision = Literal["fp32", "bf16"]
 Mode = Literal["train", "pretrain", "warmup", "test"]
@@ -47,6 +48,8 @@ class TrainSection(Section):
     micro_batch_size: PositiveInt = 1
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     activation_checkpointing: bool = False
+    attention: Attention = "sdpa"
+    liger: bool = False
     eval_every: PositiveInt | None = None
     eval_every_epochs: PositiveInt | None = None
     max_skipped_steps: NonNegativeInt = 3

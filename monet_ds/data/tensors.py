@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,9 @@ def stack_padded(rows: Sequence[Tensor], value: float) -> Tensor:
 def to_device(batch: T, device: torch.device) -> T:
     value: Any = batch
     if isinstance(value, Tensor):
-        value = value.to(device, non_blocking=True)
+        # A large copy from pageable memory would wait for all the work that the device has queued.
+        is_upload = device.type == "cuda" and value.is_cpu
+        value = (value.pin_memory() if is_upload else value).to(device, non_blocking=True)
     elif isinstance(value, dict):
         value = {key: to_device(part, device) for key, part in value.items()}
     elif isinstance(value, list) and value and isinstance(value[0], Tensor):
@@ -44,3 +47,7 @@ def to_device(batch: T, device: torch.device) -> T:
         }
         value = dataclasses.replace(value, **moved)
     return value
+
+
+def to_tensor(values: np.ndarray, device: torch.device) -> Tensor:
+    return to_device(torch.from_numpy(values), device)

@@ -7,6 +7,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
 from torch import Tensor, nn
 
 from monet_ds import distributed
@@ -112,7 +113,22 @@ def scoring_engine(recipe: Recipe, model: nn.Module, settings: dict[str, Any]) -
 def _engine(recipe: Recipe, model: nn.Module, settings: dict[str, Any], optimizer: Any) -> Any:
     engine = deepspeed.initialize(model=RecipeModule(recipe, model), optimizer=optimizer, config=settings)[0]
     distributed.align_timeouts()
+    if shards_weights(settings) and (units := recipe.gather_units(model)):
+        _gather_by_unit(engine, units)
     return engine
+
+
+def _gather_by_unit(engine: Any, units: Iterable[nn.Module]) -> None:
+    """One gather and one set of hooks for a layer, where each of its matrices and norms would have its own.
+
+    These are DeepSpeed's leaf modules, but marked only now. The optimiser would reduce a leaf's gradients
+    from a hook on the module's inputs, which can fire before the gradients are there.
+    """
+    hooks = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    for unit in units:
+        set_z3_leaf_module(unit, True)
+    hooks.destroy()
+    hooks.setup_zero_stage3_hooks()
 
 
 def _check_groups(

@@ -141,6 +141,10 @@ class Recipe(ABC):
         """For `monet-ds plan`: the disk that is taken by what the recipe stores for these rows."""
         return 0
 
+    def gather_units(self, model: Any) -> Sequence[nn.Module]:
+        """Modules whose weights ZeRO-3 is to gather at once. Nothing outside calls their parts."""
+        return ()
+
     def step_metrics(self, model: Any) -> Mapping[str, float]:
         """Figures that are no sums, after a training step. Every rank calls this; rank 0's are logged."""
         return {}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from monet_ds.models.loading import Placement
+from monet_ds.models.options import key_mask
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.models.weights import Weight
 
@@ -98,7 +99,7 @@ class FlexModel(TrainableModel):
         # Once a pass, so that ZeRO-3 gathers each map once.
         modulations = [each(embedded)[:, None].chunk(2, -1) for each in self.additions.modulations]
         angles = decoder.rotary_emb(hidden, torch.arange(hidden.shape[1], device=hidden.device)[None])
-        mask = None if attention_mask is None else attention_mask[:, None, None]
+        mask = key_mask(decoder, attention_mask)
         run: Callable[..., Tensor] = run_modulated
         if self.plan.config.train.activation_checkpointing and torch.is_grad_enabled():
             run = partial(checkpoint, run_modulated, use_reentrant=False)
@@ -121,7 +122,7 @@ def run_modulated(
     hidden = (
         hidden
         + layer.self_attn(
-            hidden_states=normed,
+            normed,  # ZeRO-3 watches positional arguments only
             position_embeddings=position_embeddings,
             attention_mask=attention_mask,
             is_causal=False,

@@ -33,6 +33,18 @@ class Stack(NamedTuple):
         return self.peak if checkpointing else self.peak - self.kept
 
 
+class Resident(NamedTuple):
+    """Passes before the main one, for which weights are held whole."""
+
+    weights: int
+    is_optional: bool
+    """Whether that is done only where there is room."""
+    cache: int
+    """The bytes of a row's keys and values."""
+    share: float
+    """Of the main pass's activations."""
+
+
 class Footprint(NamedTuple):
     parts: Mapping[str, nn.Module]
     """To count the frozen parameters by. A parameter belongs to the first that has it."""
@@ -45,6 +57,7 @@ class Footprint(NamedTuple):
     """How often a micro-batch needs each module's weights."""
     reductions: Sequence[tuple[nn.Module, int]]
     """And how often it reduces their gradients."""
+    resident: Resident | None = None
 
 
 def embedding_gathers(decoder: Any) -> list[tuple[nn.Module, int]]:

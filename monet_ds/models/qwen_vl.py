@@ -1,19 +1,29 @@
 """Qwen3-VL and Qwen2.5-VL, driven in parts: the tower once, then the decoder as often as a recipe needs."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoProcessor, Qwen2_5_VLForConditionalGeneration, Qwen3VLForConditionalGeneration
+from transformers import (
+    AutoProcessor,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen3VLForConditionalGeneration,
+    vision_utils,
+)
 
+from monet_ds.data.tensors import to_device, to_tensor
 from monet_ds.errors import UserError
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.loading import Skeleton, reading
 from monet_ds.models.new_tokens import NewTokens
+from monet_ds.models.packed_attention import PACKED, Packing
+from monet_ds.models.spans import Span
 
 _CLASSES = {"qwen3_vl": Qwen3VLForConditionalGeneration, "qwen2_5_vl": Qwen2_5_VLForConditionalGeneration}
 
@@ -21,7 +31,7 @@ _CLASSES = {"qwen3_vl": Qwen3VLForConditionalGeneration, "qwen2_5_vl": Qwen2_5_V
 @dataclass(frozen=True)
 class Images:
     patches: Tensor
-    grids: Tensor
+    grids: np.ndarray
     """[images, 3]: frames, rows and columns of patches."""
 
 
@@ -40,21 +50,39 @@ class DecoderInput:
     """[batch, length, D]."""
     positions: Tensor
     """[batch, length, 3]: the M-RoPE axes."""
-    feature_rows: Tensor
-    """[batch, length]: an image token's row in `deepstack`, and -1 elsewhere."""
+    is_image: np.ndarray
+    """[batch, length]."""
     deepstack: list[Tensor]
+    """One row for each image token."""
 
-    def first(self, length: int) -> "DecoderInput":
-        return self._select((slice(None), slice(length)))
-
-    def at(self, columns: Tensor) -> "DecoderInput":
-        """The tokens at `columns`, [batch, width]."""
-        return self._select((torch.arange(len(columns), device=columns.device)[:, None], columns))
-
-    def _select(self, index: tuple[Tensor | slice, Tensor | slice]) -> "DecoderInput":
-        return DecoderInput(
-            self.embeddings[index], self.positions[index], self.feature_rows[index], self.deepstack
+    def packed(self, spans: Sequence[Span]) -> "DecoderInput":
+        """The spans' tokens, as one row."""
+        device, is_image = self.embeddings.device, self.is_image.ravel()
+        places = np.concatenate([span.rows * self.is_image.shape[1] + span.columns for span in spans])
+        features = (is_image.cumsum() - 1)[places[is_image[places]]]
+        tokens, images = to_tensor(np.concatenate([places, features]), device).split(
+            [len(places), len(features)]
         )
+        # A level that trains joins the graph even without an image, as ZeRO-3 needs of every rank.
+        needs_levels = len(features) or torch.is_grad_enabled()
+        return DecoderInput(
+            self.embeddings.flatten(0, 1).index_select(0, tokens)[None],
+            self.positions.flatten(0, 1).index_select(0, tokens)[None],
+            is_image[places][None],
+            [level.index_select(0, images) for level in self.deepstack if needs_levels],
+        )
+
+    def detached(self, where: np.ndarray | None = None) -> "DecoderInput":
+        """`where` is [batch, length], and by default everywhere."""
+
+        def cut(values: Tensor, chosen: np.ndarray | None) -> Tensor:
+            if chosen is None or not values.requires_grad:
+                return values.detach()
+            return torch.where(to_tensor(chosen, values.device)[..., None], values.detach(), values)
+
+        of_images = None if where is None else where[self.is_image]
+        levels = [cut(level, of_images) for level in self.deepstack]
+        return replace(self, embeddings=cut(self.embeddings, where), deepstack=levels)
 
 
 def qwen_vl_skeleton(checkpoint: Checkpoint, new_tokens: NewTokens) -> Skeleton:
@@ -65,7 +93,9 @@ def qwen_vl_skeleton(checkpoint: Checkpoint, new_tokens: NewTokens) -> Skeleton:
         raise UserError(
             f"{checkpoint.folder / 'config.json'} sets use_sliding_window, which is not supported."
         )
-    return Skeleton(model_class, config, checkpoint, new_tokens, rename=_present_name)
+    skeleton = Skeleton(model_class, config, checkpoint, new_tokens, rename=_present_name)
+    skeleton.model.model.language_model.config._attn_implementation = PACKED
+    return skeleton
 
 
 def _present_name(stored: str) -> str:
@@ -85,59 +115,74 @@ def load_processor(checkpoint: Checkpoint) -> Any:
 
 
 def encode_images(pretrained: Any, images: Images) -> ImageFeatures:
-    output = pretrained.model.visual(images.patches, grid_thw=images.grids)
+    """What follows from the grids is worked out on the host, or every block would wait for the device."""
+    tower, grids, device = pretrained.model.visual, torch.from_numpy(images.grids), images.patches.device
+    merge = tower.spatial_merge_size
+    known = {"position_ids": to_device(vision_utils.get_vision_position_ids(grids, merge), device)}
+    if hasattr(tower, "window_size"):
+        order, known["cu_window_seqlens"] = vision_utils.get_vision_window_index(
+            grids, merge, tower.window_size, tower.patch_size
+        )
+        known["window_index"] = to_device(order, device)
+    else:
+        corners = vision_utils.get_vision_interpolation_indices_and_weights(
+            grids,
+            num_grid_per_side=tower.num_grid_per_side,
+            spatial_merge_size=merge,
+            mode=tower.interpolation_mode,
+            align_corners=tower.interpolation_align_corners,
+        )
+        known["interp_indices"], known["interp_weights"] = to_device(list(corners), device)
+    output = tower(images.patches, grid_thw=grids, **known)
     return ImageFeatures(output.pooler_output, list(getattr(output, "deepstack_features", ())))
 
 
 def merge_images(
-    token_embeddings: Tensor, positions: Tensor, feature_rows: Tensor, features: ImageFeatures
+    token_embeddings: Tensor, positions: Tensor, is_image: np.ndarray, features: ImageFeatures
 ) -> DecoderInput:
     """The features join the graph even where no token uses them, as ZeRO-3 needs of every rank."""
-    image_embeddings = features.embeddings[feature_rows.clamp(min=0)]
-    embeddings = torch.where(feature_rows[..., None] >= 0, image_embeddings, token_embeddings)
-    return DecoderInput(embeddings, positions, feature_rows, features.deepstack)
+    places = to_tensor(np.flatnonzero(is_image), token_embeddings.device)
+    embeddings = token_embeddings.flatten(0, 1).index_copy(0, places, features.embeddings[: len(places)])
+    levels = [level[: len(places)] for level in features.deepstack]
+    return DecoderInput(embeddings.view_as(token_embeddings), positions, is_image, levels)
 
 
 def decode(
-    pretrained: Any, inputs: DecoderInput, mask: Tensor | None, *, cache: Any = None, all_layers: bool = False
-) -> Any:
-    """Run the decoder under a boolean [batch, queries, keys] mask, or a causal one for None.
-
-    With `all_layers`, `hidden_states` holds the input, each layer's output before DeepStack adds to
-    it, and for the last layer its output after the final norm.
-    """
-    deepstack: dict[str, Any] = {}
-    if inputs.deepstack:
-        is_image = inputs.feature_rows >= 0
-        feature_rows = inputs.feature_rows[is_image]
-        levels = [level[feature_rows] for level in inputs.deepstack]
-        deepstack = {"visual_pos_masks": is_image, "deepstack_visual_embeds": levels}
-    return pretrained.model.language_model(
-        inputs_embeds=inputs.embeddings,
-        position_ids=inputs.positions.permute(2, 0, 1),
-        attention_mask=None if mask is None else mask[:, None],
-        cache=cache,
-        use_cache=cache is not None,
-        output_hidden_states=all_layers,
-        **deepstack,
-    )
-
-
-def selected_states(
-    pretrained: Any,
+    decoder: Any,
     inputs: DecoderInput,
-    mask: Tensor | None,
-    all_layers: bool,
-    select: Callable[[Tensor], Tensor],
+    visible: Packing | Tensor | None,
+    *,
+    cache: Any = None,
+    record: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
-    """What `select` makes of each state that `decode` would record, as [tokens, D]. None is kept whole."""
-    selected = [select(inputs.embeddings.flatten(0, 1))] if all_layers else []
+    """The final states. `visible` is a packing, a boolean [batch, queries, keys] mask, or None for causal.
 
-    def record(layer: Any, arguments: Any, output: Tensor) -> None:
-        selected.append(select(output.flatten(0, 1)))
+    `record` gets the states that come before, as [tokens, D]: the input, and then the output of each layer
+    but the last, before DeepStack adds to it.
+    """
 
+    # Transformers would add DeepStack under a boolean index, which waits for the device.
+    def after_layer(number: int, layer: Any, arguments: Any, output: Tensor) -> Tensor:
+        if record and number < len(decoder.layers) - 1:
+            record(output.flatten(0, 1))
+        if number >= len(inputs.deepstack):
+            return output
+        return output.flatten(0, 1).index_add(0, images, inputs.deepstack[number]).view_as(output)
+
+    if inputs.deepstack:
+        images = to_tensor(np.flatnonzero(inputs.is_image), inputs.embeddings.device)
+    if record:
+        record(inputs.embeddings.flatten(0, 1))
+    options = {"packing": visible} if isinstance(visible, Packing) else {}
     with ExitStack() as hooks:
-        for layer in list(pretrained.model.language_model.layers)[:-1] if all_layers else ():
-            hooks.enter_context(layer.register_forward_hook(record))
-        last = decode(pretrained, inputs, mask).last_hidden_state
-    return torch.stack([*selected, select(last.flatten(0, 1))])
+        for number, layer in enumerate(decoder.layers):
+            if record or number < len(inputs.deepstack):
+                hooks.enter_context(layer.register_forward_hook(partial(after_layer, number)))
+        return decoder(
+            inputs_embeds=inputs.embeddings,
+            position_ids=inputs.positions.permute(2, 0, 1),
+            attention_mask=visible[:, None] if isinstance(visible, Tensor) else None,
+            cache=cache,
+            use_cache=cache is not None,
+            **options,
+        ).last_hidden_state

@@ -14,6 +14,8 @@ from monet_ds.models.head import FusedHead
 from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import attach_adapters, resolve_targets
 from monet_ds.models.new_tokens import TokenRows
+from monet_ds.models.options import attention_on, check_options, flash_implementation, liger_on, use_liger
+from monet_ds.models.packed_attention import PACKED
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 """PEFT's "trainable tokens". Despite the name, the tensor holds the rows themselves."""
@@ -59,7 +61,16 @@ class TrainableModel(nn.Module):
         self.base_is_replaced = False
         """Whether frozen weights have come from elsewhere than `model.path`, which no adapter can record."""
         config = plan.config
+        check_options(config, placement.device, placement.dtype)
         self.pretrained: Any = plan.skeleton.load(placement)
+        decoder = self.pretrained.get_decoder()
+        if liger_on(placement.device, config):
+            use_liger(decoder)
+        if (
+            attention_on(placement.device, config) == "flash"
+            and decoder.config._attn_implementation != PACKED
+        ):
+            self.pretrained.set_attn_implementation(flash_implementation())
         if plan.frozen is not None:
             plan.frozen.requires_grad_(False)
         if config.train.activation_checkpointing:

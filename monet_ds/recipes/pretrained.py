@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from monet_ds import distributed
 from monet_ds.engine.recipe import Recipe
@@ -14,6 +15,7 @@ from monet_ds.engine.weights import match_weights
 from monet_ds.models.loading import Placement
 from monet_ds.models.lora import describe_targets
 from monet_ds.models.names import rename_for
+from monet_ds.models.options import unused_options
 from monet_ds.models.saving import Saver
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.models.weights import Weight
@@ -30,7 +32,10 @@ class PretrainedRecipe(Recipe):
 
     @property
     def start_notes(self) -> Sequence[str]:  # type: ignore[override]
-        return describe_targets(self.plan.lora_hits)
+        return [*describe_targets(self.plan.lora_hits), *unused_options(self.config, distributed.device())]
+
+    def gather_units(self, model: Any) -> Sequence[nn.Module]:
+        return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def exporter(self) -> type[Saver]:
         return Saver

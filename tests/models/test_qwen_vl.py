@@ -21,10 +21,11 @@ def test_states_are_taken_before_deepstack_and_the_last_after_the_norm(tmp_path,
 
     features = encode_images(pretrained, batch.images)
     embeddings = model.student.embed(sequences.token_ids)
-    inputs = merge_images(embeddings, sequences.positions, sequences.feature_rows, features)
-    states = decode(pretrained, inputs, None, all_layers=True).hidden_states
+    inputs = merge_images(embeddings, sequences.positions, sequences.is_image, features)
+    states = []
+    states.append(decode(decoder, inputs, None, record=lambda each: states.append(each[None])))
 
     expected = [inputs.embeddings, *leaving[:-1], decoder.norm(leaving[-1])]
     assert all(torch.equal(state, wanted) for state, wanted in zip(states, expected, strict=True))
-    added = (entering[1] - states[1])[sequences.feature_rows >= 0]
+    added = (entering[1] - states[1])[sequences.is_image]
     torch.testing.assert_close(added, features.deepstack[0] if family == "tiny_qwen" else 0 * added)

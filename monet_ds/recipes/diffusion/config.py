@@ -1,8 +1,8 @@
 """The keys that both masked-diffusion recipes have."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from monet_ds.config.data import DataSection
 from monet_ds.config.fields import Section
@@ -42,6 +42,12 @@ class DiffusionRun(RunConfig):
     data: TextDataSection
     likelihood: LikelihoodSection = Field(default_factory=LikelihoodSection)
     export: ExportSection = Field(default_factory=ExportSection)
+
+    @model_validator(mode="after")
+    def _needs_no_flex_attention(self) -> Self:
+        if self.train.attention == "flex":
+            raise ValueError("train.attention=flex is for the masks of recipe: latent. Use sdpa or flash")
+        return self
 
     @property
     def method_name(self) -> str:

@@ -116,6 +116,10 @@ class FlexRecipe(DiffusionRecipe):
         layout = self.reader.layout
         return model.decoder_flops(list(map(layout.width, lengths))) if layout.shows_all_pads else None
 
+    def gather_units(self, model: FlexModel) -> Sequence[nn.Module]:
+        """`run_modulated` calls a layer's parts, and not the layer."""
+        return [part for layer in model.pretrained.model.layers for part in (layer.self_attn, layer.mlp)]
+
     def footprint(self, model: FlexModel, batch: FlexBatch) -> Footprint:
         def run(layer: Any, hidden: Tensor, **arguments: Any) -> Tensor:
             scale, shift = hidden.new_empty(2, 1, 1, hidden.shape[-1], requires_grad=True)

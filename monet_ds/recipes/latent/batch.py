@@ -1,7 +1,7 @@
 """From laid-out rows to a micro-batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from monet_ds.data.tensors import Targets, stack_padded
 from monet_ds.models.qwen_vl import Images
+from monet_ds.models.spans import Span
 from monet_ds.recipes.latent.config import LatentSection, MaskSection
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.masks import Roles
@@ -17,18 +18,42 @@ CROSS_ENTROPY, ALIGNMENT = "cross_entropy", "alignment"
 
 
 @dataclass(frozen=True)
-class Slots:
-    """The latent slots, row after row."""
+class Marks:
+    """Some positions, row after row. They are arrays so as to stay on the host."""
 
-    rows: Tensor
-    columns: Tensor
-    block_starts: list[list[int]]
-    end: int
-    """The length that covers every slot."""
+    rows: np.ndarray
+    columns: np.ndarray
+    row_count: int
+
+    @classmethod
+    def where(cls, marks: Sequence[Tensor] | Tensor) -> "Marks":
+        rows, columns = stack_padded(list(marks), False).numpy().nonzero()
+        return cls(rows, columns, len(marks))
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @property
-    def most_blocks(self) -> int:
-        return max(map(len, self.block_starts))
+    def counts(self) -> np.ndarray:
+        """Of each row."""
+        return np.bincount(self.rows, minlength=self.row_count)
+
+    @property
+    def ends(self) -> np.ndarray:
+        """For each row, the length that covers them."""
+        ends = np.zeros(self.row_count, dtype=np.int64)
+        np.maximum.at(ends, self.rows, self.columns + 1)
+        return ends
+
+    def starts(self, at_most: np.ndarray) -> np.ndarray:
+        """Each row's first."""
+        starts = at_most.copy()
+        np.minimum.at(starts, self.rows, self.columns)
+        return starts
+
+    def within(self, span: Span) -> np.ndarray:
+        """Their numbers among the span's tokens."""
+        return span.find(self.rows, self.columns)
 
 
 @dataclass(frozen=True)
@@ -37,29 +62,11 @@ class Sequences:
 
     token_ids: Tensor
     positions: Tensor
-    feature_rows: Tensor
     roles: Roles
-    slots: Slots
-
-
-@dataclass(frozen=True)
-class Marks:
-    """Some positions, row after row. They are arrays so as to stay on the host."""
-
-    rows: np.ndarray
-    columns: np.ndarray
-
-    @classmethod
-    def where(cls, marks: Sequence[Tensor]) -> "Marks":
-        return cls(*stack_padded(marks, False).numpy().nonzero())
-
-    @property
-    def end(self) -> int:
-        """The length that covers them, and at least one."""
-        return int(self.columns.max(initial=0)) + 1
-
-    def flat(self, length: int) -> Tensor:
-        return torch.from_numpy(self.rows * length + self.columns)
+    lengths: np.ndarray
+    is_image: np.ndarray
+    slots: Marks
+    lead_ins: Marks
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,9 @@ class TeacherBatch:
 class LatentBatch:
     images: Images
     student: Sequences
+    supervised: Marks
     targets: Targets
+    """Of those, with their numbers among all rows' tokens laid end to end."""
     aligned: Marks
     aligned_weights: Tensor
     teacher: TeacherBatch | None
@@ -101,30 +110,34 @@ def stack_students(
     cached: Tensor | None,
 ) -> LatentBatch:
     """`rows` leaves out a layout that only fills an empty micro-batch."""
-    student = stack_sequences(layouts, settings.size, settings.masks)
+    student = stack_sequences(layouts, settings.masks)
     # The state at a position predicts the next token. The first has weight 0, so it can wrap.
     weights = stack_padded([token_weights(layout, settings) for layout in layouts], 0).roll(-1, 1)
     aligned = Marks.where([layout.aligned(settings.alignment) for layout in layouts])
-    aligned_weights = torch.ones(len(aligned.rows))
-    counts = {CROSS_ENTROPY: float(weights.double().sum()), ALIGNMENT: len(aligned.rows)}
+    aligned_weights = torch.ones(len(aligned))
+    counts = {CROSS_ENTROPY: float(weights.double().sum()), ALIGNMENT: len(aligned)}
     if settings.average.cross_entropy == "row":
         weights, counts[CROSS_ENTROPY] = weights / weights.sum(1, keepdim=True).clamp(min=1), rows
     if settings.average.alignment == "row":
-        aligned_weights /= torch.from_numpy(np.bincount(aligned.rows)[aligned.rows])
+        aligned_weights /= torch.from_numpy(aligned.counts[aligned.rows])
         counts[ALIGNMENT] = rows
+    supervised = Marks.where(weights != 0)
     targets = Targets.where_weighted(student.token_ids.roll(-1, 1), weights)
-    return LatentBatch(images, student, targets, aligned, aligned_weights, teacher, cached, counts)
+    targets = replace(targets, rows=torch.from_numpy(supervised.within(Span.up_to(student.lengths))))
+    return LatentBatch(
+        images, student, supervised, targets, aligned, aligned_weights, teacher, cached, counts
+    )
 
 
 def stack_teachers(layouts: Sequence[Layout], images: Images | None, settings: LatentSection) -> TeacherBatch:
     is_pooled = settings.alignment == "pooled"
     marks = [each.auxiliary_image > 0 if is_pooled else each.aligned(settings.alignment) for each in layouts]
     sizes = torch.cat([layout.auxiliary_image.bincount()[1:] for layout in layouts])
-    sequences = stack_sequences(layouts, settings.size, settings.teacher_masks)
+    sequences = stack_sequences(layouts, settings.teacher_masks)
     return TeacherBatch(sequences, images, Marks.where(marks), [0, *sizes.cumsum(0).tolist()])
 
 
-def stack_sequences(layouts: Sequence[Layout], latent_size: int, switches: MaskSection) -> Sequences:
+def stack_sequences(layouts: Sequence[Layout], switches: MaskSection) -> Sequences:
     def stacked(name: str) -> Tensor:
         return stack_padded([getattr(layout, name) for layout in layouts], 0)
 
@@ -139,8 +152,12 @@ def stack_sequences(layouts: Sequence[Layout], latent_size: int, switches: MaskS
         switches=switches,
         hides_images=bool(lead_in.any()) and not switches.show_auxiliary_images,
     )
-    rows, columns = block.nonzero(as_tuple=True)
-    starts = [row.nonzero().flatten()[::latent_size].tolist() for row in block]
-    slots = Slots(rows, columns, starts, end=max(columns.tolist(), default=0) + 1)
-    feature_rows = (is_image.flatten().cumsum(0) - 1).view_as(is_image).masked_fill(~is_image, -1)
-    return Sequences(stacked("token_ids"), stacked("positions"), feature_rows, roles, slots)
+    return Sequences(
+        token_ids=stacked("token_ids"),
+        positions=stacked("positions"),
+        roles=roles,
+        lengths=np.array(list(map(len, layouts))),
+        is_image=is_image.numpy(),
+        slots=Marks.where(block > 0),
+        lead_ins=Marks.where(lead_in),
+    )

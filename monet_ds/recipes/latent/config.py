@@ -78,6 +78,7 @@ class LatentSection(Section):
     masks: MaskSection = Field(default_factory=MaskSection)
     image_budget: ImageBudgetSection = Field(default_factory=ImageBudgetSection)
     train_vision: bool = False
+    resident_weights: bool | Literal["auto"] = "auto"
 
     alignment: Alignment = "pooled"
     alignment_weight: NonNegativeFloat = 4.0
@@ -193,7 +194,12 @@ class GenerateSection(Section):
 
 
 class LatentRun(RunConfig):
-    free_keys: ClassVar[tuple[str, ...]] = ("generate", "latent.teacher_cache", "latent.teacher_batch_tokens")
+    free_keys: ClassVar[tuple[str, ...]] = (
+        "generate",
+        "latent.teacher_cache",
+        "latent.teacher_batch_tokens",
+        "latent.resident_weights",
+    )
 
     model: ModelSection
     data: ImageDataSection

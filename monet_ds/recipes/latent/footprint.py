@@ -1,53 +1,73 @@
-"""What a latent row costs. Of the passes in `objective.py`, scoring holds the most memory."""
+"""What a latent row costs. Of the passes in `objective.py`, the main one holds the most activations."""
+
+from torch import nn
 
 from monet_ds.models.footprint import (
     STATES_OUTSIDE_LAYERS,
     Footprint,
+    Resident,
     embedding_gathers,
     trace_decoder,
     trace_tower,
 )
 from monet_ds.recipes.latent.batch import LatentBatch
-from monet_ds.recipes.latent.objective import LatentModel
+from monet_ds.recipes.latent.objective import LatentModel, probed_span, replayed_span
 
 _INPUT_COPIES = 3
-"""The embeddings with the images, with the latents too, and the gradient of those."""
+"""The embeddings with the images, with the latents too, and packed."""
 
 
 def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int) -> Footprint:
     student, teacher, settings = model.student, model.teacher, model.settings
-    decoder, tower = student.pretrained.model.language_model, student.pretrained.model.visual
+    decoder, tower = model.decoder, student.pretrained.model.visual
     length, patches = batch.student.token_ids.shape[1], batch.images.patches
-    stack = trace_decoder(decoder, length)
+    tokens = length + len(replayed_span(batch))
+    stack = trace_decoder(decoder, tokens)
     levels = 1 + len(getattr(tower, "deepstack_merger_list", ()))
-    features = levels * int((batch.student.feature_rows >= 0).sum())
+    features = levels * int(batch.student.is_image.sum())
+    targets = bool(settings.alignment_weight) * aligned_layers * len(batch.aligned)
 
-    blocks, aligns = batch.student.slots.most_blocks, bool(settings.alignment_weight)
-    aligns_apart = aligns and settings.alignment_gradient == "latents"
     own_teacher = teacher.pretrained if teacher else None
-    # The rollout, then alignment and replay, forward and backward; scoring needs no block.
-    passes = 2 + (blocks * settings.size + 2 * aligns_apart + 2) * bool(blocks)
-    gathers = [
-        (decoder.layers, passes),
-        (student.head, 2),
-        (tower, 1 + settings.train_vision),
-        *embedding_gathers(decoder),
-    ]
-    if teacher and blocks:
-        gathers.append((own_teacher or decoder, 1))
-        rollout = blocks * settings.size * (settings.teacher_stage == 2)
-        gathers.append(((own_teacher.model.language_model if own_teacher else decoder).layers, rollout))
-    targets = aligns * aligned_layers * len(batch.aligned.rows)
+    is_resident = settings.has_blocks and settings.resident_weights is not False
+    keys_and_values = 2 * decoder.layers[0].self_attn.k_proj.out_features / decoder.config.hidden_size
     return Footprint(
         parts={"vision": tower, "embedding": decoder.embed_tokens, "head": student.head, "decoder": decoder}
         | ({"teacher": own_teacher} if own_teacher else {}),
         stacks=[stack, *([trace_tower(tower, len(patches))] if settings.train_vision else [])],
         other_bytes=(STATES_OUTSIDE_LAYERS + _INPUT_COPIES) * stack.input
-        + (2 * features + targets) * stack.input // length
+        + (2 * features + targets) * stack.input // tokens
         + patches.nbytes
         + length**2,
         supervised=len(batch.targets.rows),
         head=student.head.weight,
-        gathers=gathers,
-        reductions=[(student, 1), (decoder.layers, int(blocks > 0))],
+        gathers=_gathers(model, len(batch.student.slots)),
+        reductions=[(student, 1)],
+        resident=Resident(
+            weights=model.resident_bytes,
+            is_optional=settings.resident_weights == "auto",
+            cache=round(keys_and_values * stack.layers * stack.input * length / tokens),
+            share=len(probed_span(batch)) / tokens,
+        )
+        if is_resident
+        else None,
     )
+
+
+def _gathers(model: LatentModel, slots: int) -> list[tuple[nn.Module, int]]:
+    settings, decoder, teacher = model.settings, model.decoder, model.teacher
+    is_resident = settings.resident_weights is not False
+    # Otherwise a round for each slot, and the probe's forward and backward.
+    rollout, probe = ((1, 0) if is_resident else (slots, 2)) if settings.has_blocks else (0, 0)
+    gathers = [
+        (decoder.layers, 2 + rollout + probe),
+        (model.student.head, 2 + (probe or settings.has_blocks)),
+        (model.student.pretrained.model.visual, 1 + settings.train_vision),
+        *embedding_gathers(decoder),
+    ]
+    if teacher:
+        gathers.append((teacher.pretrained or decoder, 1))
+        if settings.teacher_stage == 2 and not is_resident:
+            gathers.append(
+                ((teacher.pretrained or model.student.pretrained).model.language_model.layers, slots)
+            )
+    return gathers

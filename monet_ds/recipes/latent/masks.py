@@ -1,11 +1,13 @@
-"""The two attention masks, built from a few numbers for each token."""
+"""The two rules of attention, built from a few numbers for each token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from monet_ds.models.spans import Rule
 from monet_ds.recipes.latent.config import MaskSection
 
 
@@ -23,23 +25,30 @@ class Roles:
     hides_images: bool
     """Whether some auxiliary image is for its own slots alone."""
 
-    def scoring_mask(self, length: int) -> Tensor | None:
+    @property
+    def scoring(self) -> Rule | None:
         """An auxiliary image is visible only to the slots of its own block. None is plainly causal."""
-        columns = self._first(length)
-        return None if self._is_causal else self._mask(columns, columns, torch.zeros_like(columns).bool())
+        return None if self._is_causal else partial(self._sees, False)
 
-    def rollout_mask(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """The scoring mask for text, but from an image through its slots all auxiliary images show.
+    @property
+    def rollout(self) -> Rule | None:
+        """The scoring rule for text, but from an image through its slots all auxiliary images show.
 
         Otherwise the first latent, which is the output at the block's opening token, would be blind
-        to the image. `queries` and `keys` are columns, with -1 for a filler.
+        to the image.
         """
-        return self._mask(queries, keys, _take(self.in_lead_in | (self.block > 0), queries))
+        return None if self._is_causal else partial(self._sees, True)
 
-    def replay_mask(self, length: int) -> Tensor | None:
-        """The rollout mask, for one parallel pass."""
-        columns = self._first(length)
-        return None if self._is_causal else self.rollout_mask(columns, columns)
+    def rollout_mask(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """For decoding. `queries` and `keys` are columns, with -1 for a filler.
+
+        Fillers see only fillers, themselves included, so that no query's softmax is empty. To the rule
+        they count as the first token, which is text that nothing hides.
+        """
+        rows = torch.arange(len(queries), device=queries.device)[:, None, None]
+        queries, keys = queries[:, :, None], keys[:, None, :]
+        mask = (keys <= queries) & ((keys < 0) == (queries < 0))
+        return mask & self._sees(True, rows, queries.clamp(min=0), keys.clamp(min=0))
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Roles":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -55,35 +64,19 @@ class Roles:
             or switches.confine_observations
         )
 
-    def _first(self, length: int) -> Tensor:
-        return torch.arange(length, device=self.block.device).expand(len(self.block), -1)
-
-    def _mask(self, queries: Tensor, keys: Tensor, sees_images: Tensor) -> Tensor:
-        def query(values: Tensor) -> Tensor:
-            return _take(values, queries)[:, :, None]
-
-        def key(values: Tensor) -> Tensor:
-            return _take(values, keys)[:, None, :]
-
-        mask, is_slot = _causal(queries, keys), self.block > 0
+    def _sees(self, in_rollout: bool, rows: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        """Element by element, so that FlexAttention can compile it."""
+        query, key = (rows, queries), (rows, keys)
+        block, sees = self.block[query], torch.ones_like(keys, dtype=torch.bool)
         if self.hides_images:
-            image = key(self.auxiliary_image)
-            mask &= (image == 0) | (image == query(self.block)) | sees_images[:, :, None]
+            image = self.auxiliary_image[key]
+            sees = (image == 0) | (image == block)
+            if in_rollout:
+                sees = sees | (self.in_lead_in[query] | (block > 0))
         if self.switches.hide_slots:
-            mask &= ~key(is_slot) | query(is_slot)
+            sees = sees & ((self.block[key] == 0) | (block > 0))
         if self.switches.hide_question_images:
-            mask &= ~key(self.is_question_image) | query(self.is_question_image)
+            sees = sees & (~self.is_question_image[key] | self.is_question_image[query])
         if self.switches.confine_observations:
-            mask &= ~query(self.in_observation) | key(self.is_question_text | is_slot)
-        return mask
-
-
-def _take(values: Tensor, columns: Tensor) -> Tensor:
-    """A filler counts as the first token, which is text that nothing hides."""
-    return values.gather(1, columns.clamp(min=0))
-
-
-def _causal(queries: Tensor, keys: Tensor) -> Tensor:
-    """Fillers see only fillers, themselves included, so that no query's softmax is empty."""
-    queries, keys = queries[:, :, None], keys[:, None, :]
-    return (keys <= queries) & ((keys < 0) == (queries < 0))
+            sees = sees & (~self.in_observation[query] | self.is_question_text[key] | (self.block[key] > 0))
+        return sees

@@ -3,34 +3,44 @@
 Without latents, one pass is all. A latent z is the model's own output, fed back as an input, and the
 gradient becomes
 
-    d loss / d weights  +  (dz / d weights)^T d loss / dz.
+    d loss / d weights  +  (dz / d weights)^T g,   where g = d loss / dz.
 
 With the latent-only gradient, the alignment is left out of the first term: it changes the weights only by
-changing how z is produced. ZeRO-3 can walk a graph once, so each part has a pass of its own:
+changing how z is produced. ZeRO-3 can walk a graph only once, so g is found beforehand:
 
-1. The rollout finds the values of z, without a graph.
-2. For the latent-only gradient, the alignment pass finds d alignment / dz, with the weights constant.
-3. The scoring pass backpropagates the rest of the loss into the weights, and finds its d / dz on the way.
-4. The replay recomputes z in parallel, and carries the gradients from there into the weights.
+1. The rollout finds the values of z, without a graph, and keeps its keys and values.
+2. The probe finds g, with the weights constant. What comes before a row's first latent cannot depend on z,
+   so it starts there, on the rollout's keys and values.
+3. The main pass backpropagates loss + <g, z> once, where z is its own output before each slot. In stage 2
+   the rollout has another mask than the loss, so the same call also replays the rollout from the first
+   auxiliary image to the last slot, as a branch off the shared start of the row.
 
-Each graph is walked before the next is built. One backward over passes 3 and 4 together would keep
-every layer's weights gathered, and its gradient unsharded, from the one until the other.
+Only the main pass goes through ZeRO-3, where the weights have room to stay whole for the first two.
 """
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monet_ds import distributed
+from monet_ds.data.tensors import Targets, to_tensor
 from monet_ds.engine.recipe import Backprop, Loss
-from monet_ds.models.modes import weights_constant
+from monet_ds.models import resident
+from monet_ds.models.options import attention_on
+from monet_ds.models.packed_attention import Memory, Packing
 from monet_ds.models.qwen_vl import DecoderInput, decode, encode_images, merge_images
+from monet_ds.models.spans import Span
 from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.alignment import alignment_sum
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.rollout import roll_out
+from monet_ds.recipes.latent.residence import decide_residence
+from monet_ds.recipes.latent.rollout import Rollout
 from monet_ds.recipes.latent.teacher import Teacher
 
 
@@ -51,87 +61,138 @@ class LatentModel(nn.Module):
     def target_model(self) -> nn.Module | None:
         return self._twins(1)
 
+    @property
+    def decoder(self) -> Any:
+        return self.student.pretrained.model.language_model
+
+    @property
+    def resident_bytes(self) -> int:
+        parts = nn.ModuleList([self.decoder, self.student.head])
+        return resident.whole_bytes(parts, without=[self.decoder.embed_tokens])
+
     def loss(self, batch: LatentBatch, backprop: Backprop | None) -> Loss:
-        pretrained, sequences, settings = self.student.pretrained, batch.student, self.settings
-        slots, aligns = sequences.slots, bool(settings.alignment_weight)
-        # The ranks take every branch together, whatever their own rows hold.
-        blocks = distributed.max_over_ranks(slots.most_blocks) if settings.has_blocks else 0
+        """Every rank calls the same modules of ZeRO-3's, whatever its own rows hold."""
+        pretrained, sequences = self.student.pretrained, batch.student
         features = encode_images(pretrained, batch.images)
         embeddings = self.student.embed(sequences.token_ids)
-        inputs = merge_images(embeddings, sequences.positions, sequences.feature_rows, features)
-        if blocks == 0:  # then there is no observation either
-            sums = self._score(inputs, batch, None, aligns=False)
-            return Loss(sums, sums[CROSS_ENTROPY] * backprop.scales[CROSS_ENTROPY] if backprop else None)
+        inputs = merge_images(embeddings, sequences.positions, sequences.is_image, features)
+        if not self.settings.has_blocks:
+            return Loss(self._main_pass(inputs, batch, None, aligns=False)[0])
 
-        targets = batch.cached
+        targets, aligns = batch.cached, bool(self.settings.alignment_weight)
         if self.teacher and batch.teacher:
-            targets = self.teacher.targets(batch.teacher, blocks, (pretrained, batch.images, features))
-        filled = roll_out(pretrained, inputs, sequences, blocks, settings.size)
-        if backprop is None:
-            return Loss(self._score(filled, batch, targets, aligns))
+            student = (pretrained, batch.images, features)
+            targets = self.teacher.targets(batch.teacher, student, self._stays_resident)
+        latents, probed = self._before_main_pass(inputs, batch, targets, backprop)
+        slots = to_tensor(np.stack([sequences.slots.rows, sequences.slots.columns]), latents.device)
+        inputs = replace(inputs, embeddings=inputs.embeddings.index_put(tuple(slots), latents))
+        if backprop is None or probed is None:
+            return Loss(self._main_pass(inputs, batch, targets, aligns)[0])
 
-        self.latents.append(filled.embeddings[slots.rows, slots.columns])
-        leaves, apart, latent_grad = _as_leaves(filled), {}, torch.zeros_like(self.latents[-1]).float()
-        if aligns and settings.alignment_gradient == "latents":
-            apart[ALIGNMENT], latent_grad = self._align(leaves, batch, targets)
-        sums = self._score(leaves, batch, targets, aligns and not apart)
-        backprop.backward(torch.stack([sums[term] * scale for term, scale in backprop.scales.items()]).sum())
+        self.latents.append(latents)
+        (alignment, latent_grad), is_full = probed, self.settings.alignment_gradient == "full"
+        sums, latents = self._main_pass(inputs, batch, targets, aligns and is_full, replays=True)
+        objective = _scaled(sums, backprop.scales) + (latents * latent_grad).sum(dtype=torch.float32)
+        return Loss(sums if is_full else sums | {ALIGNMENT: alignment}, objective)
 
-        input_grad = _grad(leaves.embeddings)
-        latent_grad = latent_grad * backprop.scales[ALIGNMENT] + input_grad[slots.rows, slots.columns]
-        pairs = [
-            (self._replay(inputs, filled.embeddings, batch), latent_grad),
-            # The scoring pass stopped at its inputs. Hand their gradients on to the embedding and the tower.
-            (inputs.embeddings, input_grad.masked_fill(sequences.roles.block[..., None] > 0, 0)),
-            *(
-                (level, _grad(leaf))
-                for level, leaf in zip(inputs.deepstack, leaves.deepstack, strict=True)
-                if level.requires_grad
-            ),
-        ]
-        surrogate = torch.stack([(value * grad).sum(dtype=torch.float32) for value, grad in pairs]).sum()
-        return Loss({term: value.detach() for term, value in sums.items()} | apart, surrogate)
+    def _before_main_pass(
+        self, inputs: DecoderInput, batch: LatentBatch, targets: Tensor | None, backprop: Backprop | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """The latents and, in training, what the probe finds. Whole weights are let go on return."""
+        with self._constant(with_head=backprop is not None) as (decoder, head):
+            rollout = Rollout(decoder, inputs, batch.student, self.run, in_step=not self._stays_resident)
+            latents = rollout.fill()
+            if backprop is None:
+                return latents, None
+            return latents, self._probe(decoder, head, rollout, batch, targets, backprop.scales)
 
-    def _score(
-        self, inputs: DecoderInput, batch: LatentBatch, targets: Tensor | None, aligns: bool
-    ) -> dict[str, Tensor]:
-        mask = batch.student.roles.scoring_mask(inputs.embeddings.shape[1])
-        all_layers = aligns and self.settings.alignment_layers == "all"
-        output = decode(self.student.pretrained, inputs, mask, all_layers=all_layers)
-        cross_entropy = self.student.head(output.last_hidden_state, targets=batch.targets)
-        alignment = alignment_sum(output, batch, targets, self.run) if aligns else cross_entropy.new_zeros(())
-        return {CROSS_ENTROPY: cross_entropy, ALIGNMENT: alignment}
-
-    def _align(
-        self, inputs: DecoderInput, batch: LatentBatch, targets: Tensor | None
+    def _probe(
+        self,
+        decoder: Any,
+        head: Any,
+        rollout: Rollout,
+        batch: LatentBatch,
+        targets: Tensor | None,
+        scales: Mapping[str, float],
     ) -> tuple[Tensor, Tensor]:
-        """The alignment loss under the scoring mask, and its gradient at the latents."""
-        slots, all_layers = batch.student.slots, self.settings.alignment_layers == "all"
-        length = max(slots.end, batch.aligned.end)
-        inputs, mask = inputs.first(length), batch.student.roles.scoring_mask(length)
-        with weights_constant(self.student):
-            output = decode(self.student.pretrained, inputs, mask, all_layers=all_layers)
-            alignment = alignment_sum(output, batch, targets, self.run)
-            (grad,) = torch.autograd.grad(alignment, inputs.embeddings)
-        return alignment.detach(), grad[slots.rows, slots.columns].float()
+        """The alignment's sum, and the gradient of the scaled loss at the latents."""
+        sequences, like = batch.student, rollout.inputs.embeddings
+        span = probed_span(batch)
+        if self._stays_resident and not len(span):
+            return like.new_zeros((), dtype=torch.float32), like[0, :0]
+        scored = np.flatnonzero(span.covers(batch.supervised.rows, batch.supervised.columns))
+        kept, rows = to_tensor(np.stack([scored, batch.supervised.within(span)[scored]]), like.device)
+        tokens = Targets(rows, batch.targets.token_ids[kept], batch.targets.weights[kept])
 
-    def _replay(self, inputs: DecoderInput, filled: Tensor, batch: LatentBatch) -> Tensor:
-        """The latents again, with a graph. As in Monet, slots and their lead-in are constant inputs."""
-        roles, slots = batch.student.roles, batch.student.slots
-        constant = ((roles.block > 0) | roles.in_lead_in)[..., None]
-        auxiliary_rows = inputs.feature_rows[roles.auxiliary_image > 0]
-        replayed = replace(
-            inputs,
-            embeddings=torch.where(constant, filled, inputs.embeddings),
-            deepstack=[
-                level.index_put((auxiliary_rows,), level.detach()[auxiliary_rows])
-                if level.requires_grad
-                else level
-                for level in inputs.deepstack
-            ],
-        )
-        output = decode(self.student.pretrained, replayed.first(slots.end), roles.replay_mask(slots.end))
-        return output.last_hidden_state[slots.rows, slots.columns - 1]
+        span = span.or_filler()
+        inputs = rollout.inputs.packed([span])
+        inputs.embeddings.requires_grad_()
+        aligns = bool(self.settings.alignment_weight)
+        states = self._states(decoder, inputs, self._packing([span], like, rollout.memory), aligns)
+        sums = self._sums(head, states, span, tokens, batch, targets, aligns)
+        (grad,) = torch.autograd.grad(_scaled(sums, scales), inputs.embeddings)
+        return sums[ALIGNMENT].detach(), grad[0, to_tensor(sequences.slots.within(span), like.device)]
+
+    def _main_pass(
+        self,
+        inputs: DecoderInput,
+        batch: LatentBatch,
+        targets: Tensor | None,
+        aligns: bool,
+        replays: bool = False,
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The sums, and the outputs before the slots. If it `replays`, those are the latents."""
+        sequences, slots, like = batch.student, batch.student.slots, inputs.embeddings
+        trunk, branch = Span.up_to(sequences.lengths, sequences.roles.scoring), replayed_span(batch)
+        if replays and len(branch):
+            spans, before_slots = [trunk, branch], len(trunk) + slots.within(branch) - 1
+            # As in Monet, the rollout takes each lead-in as a constant.
+            is_constant = np.zeros((1, len(trunk) + len(branch)), bool)
+            is_constant[0, len(trunk) + sequences.lead_ins.within(branch)] = True
+            packed = inputs.packed(spans).detached(is_constant)
+        else:
+            spans, before_slots, packed = [trunk], slots.within(trunk) - 1, inputs.packed([trunk])
+        states = self._states(self.decoder, packed, self._packing(spans, like), aligns)
+        sums = self._sums(self.student.head, states, trunk, batch.targets, batch, targets, aligns)
+        return sums, states[-1].index_select(0, to_tensor(before_slots, like.device))
+
+    def _states(self, decoder: Any, inputs: DecoderInput, packing: Packing, aligns: bool) -> list[Tensor]:
+        """The final ones, after the other layers' if those are aligned."""
+        states: list[Tensor] = []
+        record = states.append if aligns and self.settings.alignment_layers == "all" else None
+        final = decode(decoder, inputs, packing, record=record)
+        return [*states, final.flatten(0, 1)]
+
+    def _sums(
+        self,
+        head: Any,
+        states: list[Tensor],
+        span: Span,
+        tokens: Targets,
+        batch: LatentBatch,
+        targets: Tensor | None,
+        aligns: bool,
+    ) -> dict[str, Tensor]:
+        cross_entropy = head(states[-1][None], targets=tokens)
+        if not aligns:
+            return {CROSS_ENTROPY: cross_entropy, ALIGNMENT: cross_entropy.new_zeros(())}
+        return {
+            CROSS_ENTROPY: cross_entropy,
+            ALIGNMENT: alignment_sum(states, span, batch, targets, self.run),
+        }
+
+    def _constant(self, with_head: bool) -> AbstractContextManager[Any]:
+        parts = nn.ModuleList([self.decoder, self.student.head if with_head else nn.Identity()])
+        if self._stays_resident:
+            return nullcontext(resident.resident_twin(parts, without=[self.decoder.embed_tokens]))
+        return resident.held_constant(parts)
+
+    def _packing(self, spans: list[Span], like: Tensor, memory: Memory | None = None) -> Packing:
+        return Packing(spans, like, attention_on(like.device, self.run), memory)
+
+    @cached_property
+    def _stays_resident(self) -> bool:
+        return decide_residence(self.settings.resident_weights, self, self.resident_bytes)
 
     def _twins(self, side: int) -> nn.Module | None:
         if not (self.teacher and self.settings.teacher_ema):
@@ -139,14 +200,21 @@ class LatentModel(nn.Module):
         return nn.ParameterList(pair[side] for pair in self.teacher.twins(self.student))
 
 
-def _as_leaves(inputs: DecoderInput) -> DecoderInput:
-    return replace(
-        inputs,
-        embeddings=inputs.embeddings.detach().requires_grad_(),
-        deepstack=[level.detach().requires_grad_(level.requires_grad) for level in inputs.deepstack],
+def probed_span(batch: LatentBatch) -> Span:
+    """It has all that depends on a latent or is aligned, and starts before the two masks differ."""
+    sequences = batch.student
+    starts = sequences.lead_ins.starts(sequences.slots.starts(batch.aligned.starts(sequences.lengths)))
+    starts[(sequences.slots.counts == 0) & (batch.aligned.counts > 0)] = 0  # the rollout skipped the row
+    return Span(starts, sequences.lengths, sequences.roles.scoring)
+
+
+def replayed_span(batch: LatentBatch) -> Span:
+    """Empty in stage 3, where the rollout and the loss see the same."""
+    sequences = batch.student
+    return Span(
+        sequences.lead_ins.starts(sequences.lengths), sequences.slots.ends - 1, sequences.roles.rollout
     )
 
 
-def _grad(leaf: Tensor) -> Tensor:
-    assert leaf.grad is not None
-    return leaf.grad
+def _scaled(sums: Mapping[str, Tensor], scales: Mapping[str, float]) -> Tensor:
+    return torch.stack([sums[term] * scale for term, scale in scales.items()]).sum()

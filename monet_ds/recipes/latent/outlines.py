@@ -61,4 +61,4 @@ class Outliner:
         # Every rank must call the vision tower. No token reads the dummy image.
         shown = [picture for own in pictures for picture in own] or [Image.new("RGB", (self._factor,) * 2)]
         pixels = self._image_processor(images=shown, do_resize=False, return_tensors="pt")
-        return Images(pixels["pixel_values"], pixels["image_grid_thw"])
+        return Images(pixels["pixel_values"], pixels["image_grid_thw"].numpy())

@@ -1,49 +1,92 @@
-"""Producing the latents: left to right with a KV cache, all rows of a micro-batch together."""
+"""Producing the latents: left to right, all rows of a micro-batch together, without a graph."""
 
-import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import DynamicCache
+from torch import Tensor
 
-from monet_ds.models.modes import inference
+from monet_ds import distributed
+from monet_ds.data.tensors import to_tensor
+from monet_ds.models.options import attention_on
+from monet_ds.models.packed_attention import Memory, Packing
 from monet_ds.models.qwen_vl import DecoderInput, decode
-from monet_ds.recipes.latent.batch import Sequences
+from monet_ds.models.spans import Span
+from monet_ds.recipes.latent.batch import Marks, Sequences
+from monet_ds.recipes.latent.config import LatentRun
 
 
-def roll_out(
-    pretrained: Any, inputs: DecoderInput, sequences: Sequences, blocks: int, latent_size: int
-) -> DecoderInput:
-    """The inputs with each slot filled by the output of the position before it.
+class Rollout:
+    """Each round feeds every row up to its next slot, whose latent is then the row's last output."""
 
-    The decoder runs `blocks * latent_size` times, whatever the rows hold, so ranks that agree on
-    `blocks` gather the same weights. A row with fewer blocks is fed fillers.
-    """
-    inputs = dataclasses.replace(inputs, embeddings=inputs.embeddings.detach().clone())
-    roles, block_starts = sequences.roles, sequences.slots.block_starts
-    device = inputs.embeddings.device
-    cache = DynamicCache(config=pretrained.config.get_text_config())
-    cached_columns = torch.empty(len(block_starts), 0, dtype=torch.int64, device=device)
-    fed = torch.zeros(len(block_starts), dtype=torch.int64)
+    def __init__(
+        self, decoder: Any, inputs: DecoderInput, sequences: Sequences, config: LatentRun, in_step: bool
+    ) -> None:
+        """Ranks that are `in_step` make the same number of rounds, as a decoder under ZeRO-3 needs."""
+        self._decoder, self._sequences = decoder, sequences
+        self._kernel = attention_on(inputs.embeddings.device, config)
+        self._in_step, self._fed = in_step, np.zeros_like(sequences.lengths)
+        self.inputs = replace(inputs.detached(), embeddings=inputs.embeddings.detach().clone())
+        """With the latents found so far in their slots."""
+        self.memory = Memory(*sequences.token_ids.shape)
 
-    with inference(pretrained):
-        for block in range(blocks):
-            rows = torch.tensor(
-                [row for row, starts in enumerate(block_starts) if block < len(starts)]
-            ).long()
-            first_slots = torch.tensor(
-                [starts[block] for starts in block_starts if block < len(starts)]
-            ).long()
-            for slot in range(latent_size):
-                # Feed each row up to its next slot, whose latent is then the last output.
-                ends = fed.index_put((rows,), first_slots + slot)
-                lengths = ends - fed
-                columns = fed[:, None] + torch.arange(max(1, int(lengths.max())))
-                columns = columns.masked_fill(columns >= ends[:, None], -1).to(device, non_blocking=True)
-                cached_columns = torch.cat([cached_columns, columns], 1)
+    @torch.no_grad()
+    def fill(self) -> Tensor:
+        """Returns the latents, [slots, D]."""
+        for span in self._rounds():
+            self._feed(span)
+        slots = self._sequences.slots
+        return self.inputs.embeddings[self._index(slots.rows, slots.columns)]
 
-                mask = roles.rollout_mask(columns, cached_columns)
-                output = decode(pretrained, inputs.at(columns.clamp(min=0)), mask, cache=cache)
-                inputs.embeddings[rows, ends[rows]] = output.last_hidden_state[rows, lengths[rows] - 1]
-                fed = ends
-    return inputs
+    @torch.no_grad()
+    def read(self, marks: Marks, all_layers: bool) -> Tensor:
+        """Fills too, and returns the states at the marks: [layers, marks, D]."""
+        like, layers = self.inputs.embeddings, len(self._decoder.layers) + 1 if all_layers else 1
+        states = like.new_empty(layers, len(marks), like.shape[-1])
+        for span in self._rounds(marks.ends):
+            numbers = np.flatnonzero(span.covers(marks.rows, marks.columns))
+            if not len(numbers):
+                self._feed(span)
+                continue
+            places, tokens = self._index(numbers, marks.within(span)[numbers])
+            states[:, places] = self._feed_and_select(span, tokens, all_layers)
+        return states
+
+    def _rounds(self, last_ends: np.ndarray | None = None) -> Iterator[Span]:
+        slots, rule = self._sequences.slots, self._sequences.roles.rollout
+        counts = slots.counts
+        rounds, firsts = int(counts.max()), counts.cumsum() - counts
+        for number in range(distributed.max_over_ranks(rounds) if self._in_step else rounds):
+            ends, goes_on = self._fed.copy(), number < counts
+            ends[goes_on] = slots.columns[firsts[goes_on] + number]
+            yield Span(self._fed, ends, rule)
+        if last_ends is not None:
+            yield Span(self._fed, np.maximum(self._fed, last_ends), rule)
+
+    def _feed_and_select(self, span: Span, tokens: Tensor, all_layers: bool) -> Tensor:
+        selected = []
+
+        def record(states: Tensor) -> None:
+            selected.append(states[tokens])
+
+        record(self._feed(span, record if all_layers else None))
+        return torch.stack(selected)
+
+    def _feed(self, span: Span, record: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Returns the final states. A row that stops before a slot fills it."""
+        embeddings, slots, fed = self.inputs.embeddings, self._sequences.slots, span.or_filler()
+        if not (len(span) or self._in_step):
+            return embeddings[0, :0]
+        packing = Packing([fed], embeddings, self._kernel, self.memory)
+        states = decode(self._decoder, self.inputs.packed([fed]), packing, record=record)[0]
+
+        rows = slots.rows[(slots.columns == span.ends[slots.rows]) & (span.lengths[slots.rows] > 0)]
+        rows_here, columns, lasts = self._index(rows, span.ends[rows], span.find(rows, span.ends[rows] - 1))
+        embeddings[rows_here, columns] = states[lasts]
+        self._fed = span.ends
+        return states
+
+    def _index(self, *arrays: np.ndarray) -> tuple[Tensor, ...]:
+        return to_tensor(np.stack(arrays), self.inputs.embeddings.device).unbind()

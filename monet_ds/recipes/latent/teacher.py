@@ -5,28 +5,35 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from monet_ds.data.tensors import to_device
 from monet_ds.errors import UserError
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import adapters_off
 from monet_ds.models.modes import inference
 from monet_ds.models.new_tokens import NewTokens
+from monet_ds.models.options import attention_on, liger_on, use_liger
+from monet_ds.models.packed_attention import Packing
 from monet_ds.models.qwen_vl import (
+    DecoderInput,
     ImageFeatures,
     Images,
+    decode,
     encode_images,
     load_processor,
     merge_images,
     qwen_vl_skeleton,
-    selected_states,
 )
+from monet_ds.models.resident import resident_twin
+from monet_ds.models.spans import Span
 from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.batch import TeacherBatch
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.rollout import roll_out
+from monet_ds.recipes.latent.rollout import Rollout
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
 from monet_ds.recipes.saved_settings import read_settings
 from monet_kernels import adaptive_latent_pool
@@ -69,6 +76,8 @@ class Teacher(nn.Module):
         self.input_rows = None
         if plan.skeleton:
             self.pretrained = plan.skeleton.load(placement).requires_grad_(False)
+            if liger_on(placement.device, plan.config):
+                use_liger(self.pretrained.model.language_model)
         elif student and plan.config.latent.teacher_ema:
             frozen: dict[int, Any] = {
                 id(each): each for each in student.parameters() if not each.requires_grad
@@ -85,7 +94,10 @@ class Teacher(nn.Module):
         return [(theirs[name], own) for name, own in self.named_parameters() if theirs[name] is not own]
 
     def targets(
-        self, batch: TeacherBatch, blocks: int, student: tuple[Any, Images, ImageFeatures] | None = None
+        self,
+        batch: TeacherBatch,
+        student: tuple[Any, Images, ImageFeatures] | None = None,
+        resident: bool = True,
     ) -> Tensor:
         """[layers, aligned positions, D]. `student` is its model, its images and their features."""
         config, sequences = self.plan.config, batch.sequences
@@ -99,23 +111,44 @@ class Teacher(nn.Module):
             embeddings = pretrained.get_input_embeddings()(sequences.token_ids)
             if self.input_rows is not None:
                 embeddings = self.input_rows(sequences.token_ids, embeddings)
-            inputs = merge_images(embeddings, sequences.positions, sequences.feature_rows, features)
-            if config.latent.teacher_stage == 2:
-                inputs = roll_out(pretrained, inputs, sequences, blocks, config.latent.size)
+            inputs = merge_images(embeddings, sequences.positions, sequences.is_image, features)
+            decoder = pretrained.model.language_model
+            if config.latent.teacher_stage == 1:
+                return self._in_one_pass(decoder, inputs, batch)
+            if resident:
+                decoder = resident_twin(decoder, without=[decoder.embed_tokens])
+            return self._in_rollout(Rollout(decoder, inputs, sequences, config, not resident), batch)
 
-            length, all_layers = batch.read.end, config.latent.alignment_layers == "all"
-            mask, select = sequences.roles.replay_mask(length), self._selection(batch, embeddings.device)
-            return selected_states(pretrained, inputs.first(length), mask, all_layers, select)
+    def _in_one_pass(self, decoder: Any, inputs: DecoderInput, batch: TeacherBatch) -> Tensor:
+        """No layer's states are kept whole."""
+        span, targets = Span.up_to(batch.read.ends).or_filler(), []
+        select = self._selection(batch, batch.read.within(span), inputs.embeddings.device)
 
-    def _selection(self, batch: TeacherBatch, device: torch.device) -> Callable[[Tensor], Tensor]:
-        """From one layer's states to its targets."""
-        config, index = self.plan.config, batch.read.flat(batch.read.end)
+        def record(states: Tensor) -> None:
+            targets.append(select(states))
+
+        config = self.plan.config
+        packing = Packing([span], inputs.embeddings, attention_on(inputs.embeddings.device, config))
+        all_layers = config.latent.alignment_layers == "all"
+        record(decode(decoder, inputs.packed([span]), packing, record=record if all_layers else None)[0])
+        return torch.stack(targets)
+
+    def _in_rollout(self, rollout: Rollout, batch: TeacherBatch) -> Tensor:
+        states = rollout.read(batch.read, self.plan.config.latent.alignment_layers == "all")
+        select = self._selection(batch, np.arange(len(batch.read)), states.device)
+        return torch.stack(list(map(select, states)))
+
+    def _selection(
+        self, batch: TeacherBatch, tokens: np.ndarray, device: torch.device
+    ) -> Callable[[Tensor], Tensor]:
+        """From one layer's states, of which `tokens` are to be read, to its targets."""
+        config, index = self.plan.config, torch.from_numpy(tokens)
         if config.latent.alignment == "pooled":
             offsets = torch.tensor(batch.image_offsets)
             return lambda states: adaptive_latent_pool(
                 [states], index, offsets, config.latent.size, config.kernels
             )[0]
-        index = index.to(device, non_blocking=True)
+        index = to_device(index, device)
         return lambda states: states[index]
 
 

@@ -12,6 +12,7 @@ from monet_ds.errors import UserError
 from monet_ds.models.flexmdm import PREFIX
 from monet_ds.models.footprint import Footprint, trace_decoder
 from monet_ds.models.loading import Placement
+from monet_ds.models.options import key_mask
 from monet_ds.models.trainable import TrainableModel
 from monet_ds.models.weights import ADDITIONS_FILE, Weight
 from monet_ds.recipes.diffusion.reader import Prompt
@@ -87,4 +88,5 @@ class LladaRecipe(DiffusionRecipe):
 
 def _states(model: TrainableModel, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     decoder = model.pretrained.model
-    return decoder(inputs_embeds=model.embed(input_ids), attention_mask=attention_mask).last_hidden_state
+    mask = key_mask(decoder, attention_mask)
+    return decoder(inputs_embeds=model.embed(input_ids), attention_mask=mask).last_hidden_state

@@ -22,7 +22,7 @@ from monet_ds.recipes.latent.decoding.questions import Questions
 from monet_ds.recipes.latent.decoding.reports import swapped
 from monet_ds.recipes.latent.decoding.sampling import Sampler
 from monet_ds.recipes.latent.layout import lay_out
-from monet_ds.recipes.latent.rollout import roll_out
+from monet_ds.recipes.latent.rollout import Rollout
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
 from monet_ds.recipes.registry import build_recipe, find_schema
 from tests.recipes.latent import naive
@@ -87,15 +87,14 @@ class Decoding:
         grids = [(height // factor, width // factor) for _, (width, height) in outline.images]
         layout = lay_out(compact + reply.token_ids, grids, ids, 3, size)
         sequences, pretrained = (
-            stack_sequences([layout], size, self.config.latent.masks),
+            stack_sequences([layout], self.config.latent.masks),
             self.model.pretrained,
         )
         features = encode_images(pretrained, self.outliner.pixels([outline.pictures()]))
         inputs = merge_images(
-            self.model.embed(sequences.token_ids), sequences.positions, sequences.feature_rows, features
+            self.model.embed(sequences.token_ids), sequences.positions, sequences.is_image, features
         )
-        filled = roll_out(pretrained, inputs, sequences, sequences.slots.most_blocks, size)
-        return filled.embeddings[sequences.slots.rows, sequences.slots.columns]
+        return Rollout(pretrained.model.language_model, inputs, sequences, self.config, in_step=False).fill()
 
 
 @pytest.mark.parametrize(

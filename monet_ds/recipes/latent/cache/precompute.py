@@ -180,7 +180,7 @@ class Precomputation:
     ) -> Iterator[tuple[Row, Tensor]]:
         if batch is None:
             return
-        targets = teacher.targets(to_device(batch, distributed.device()), batch.sequences.slots.most_blocks)
+        targets = teacher.targets(to_device(batch, distributed.device()))
         for task, own in zip(tasks, targets.cpu().split([task.positions for task in tasks], 1), strict=True):
             yield task.row, own.clone()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from monet_ds import activity
-from monet_ds.data.tensors import to_device
+from monet_ds.data.tensors import to_device, to_tensor
 from monet_ds.models.modes import inference
 from monet_ds.models.qwen_vl import DecoderInput, Images, decode, encode_images, merge_images
 from monet_ds.models.trainable import TrainableModel
@@ -104,23 +104,22 @@ class _Context:
     def __init__(
         self, model: TrainableModel, prompts: Sequence[Layout], images: Images, switches: MaskSection
     ) -> None:
-        self._pretrained, device = model.pretrained, model.head.weight.device
-        sequences = to_device(stack_sequences(prompts, 1, switches), device)
-        features = encode_images(self._pretrained, to_device(images, device))
+        self._decoder, device = model.pretrained.model.language_model, model.head.weight.device
+        sequences = to_device(stack_sequences(prompts, switches), device)
+        features = encode_images(model.pretrained, to_device(images, device))
         embeddings = model.embed(sequences.token_ids)
-        inputs = merge_images(embeddings, sequences.positions, sequences.feature_rows, features)
+        inputs = merge_images(embeddings, sequences.positions, sequences.is_image, features)
         self._roles, (rows, length) = sequences.roles, sequences.token_ids.shape
-        self._cache = DynamicCache(config=self._pretrained.config.get_text_config())
-        output = decode(self._pretrained, inputs, self._roles.replay_mask(length), cache=self._cache)
+        ends, columns = to_tensor(sequences.lengths, device), torch.arange(length, device=device)
+        every = columns.expand(rows, -1)
+        mask = self._roles.rollout_mask(every, every) if self._roles.rollout else None
+        self._cache = DynamicCache(config=self._decoder.config)
+        output = decode(self._decoder, inputs, mask, cache=self._cache)
 
-        ends, columns = (
-            torch.tensor(list(map(len, prompts)), device=device),
-            torch.arange(length, device=device),
-        )
         is_padding, last = columns >= ends[:, None], (torch.arange(rows, device=device), ends - 1)
         self._columns, self._position = torch.where(is_padding, -1, columns), sequences.positions[last]
         self.history = torch.where(is_padding, sequences.token_ids[:, :1], sequences.token_ids)
-        self.last = output.last_hidden_state[last]
+        self.last = output[last]
         """[rows, D]: the output at each row's last position."""
 
     def append(self, token_ids: Tensor, embeddings: Tensor, is_slot: Tensor) -> None:
@@ -129,10 +128,10 @@ class _Context:
         self._roles.block[:, -1] = is_slot
         self._position, self.history = self._position + 1, torch.cat([self.history, token_ids[:, None]], 1)
         inputs = DecoderInput(
-            embeddings[:, None], self._position[:, None], -torch.ones_like(token_ids)[:, None], []
+            embeddings[:, None], self._position[:, None], np.zeros((len(token_ids), 1), bool), []
         )
         mask = self._roles.rollout_mask(self._columns[:, -1:], self._columns)
-        self.last = decode(self._pretrained, inputs, mask, cache=self._cache).last_hidden_state[:, 0]
+        self.last = decode(self._decoder, inputs, mask, cache=self._cache)[:, 0]
 
     def keep(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self.last.device)

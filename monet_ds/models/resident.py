@@ -1,0 +1,113 @@
+"""Modules for passes that train nothing: constant weights, no dropout, and no gather for each call."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
+
+from monet_ds import distributed
+
+_ELEMENTS_A_GATHER = 2**25
+_NO_HOOKS = [name for name in vars(nn.Module()) if "hooks" in name]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_tensor") for parameter in module.parameters())
+
+
+def has_plain_shards(module: nn.Module) -> bool:
+    """ZeRO-3 can also keep them quantised, or on a disk."""
+    shards = ((each.dtype, each.ds_tensor) for each in _parameters(module, ()) if hasattr(each, "ds_tensor"))
+    return all(shard.dtype == dtype and shard.numel() == shard.ds_numel for dtype, shard in shards)
+
+
+def whole_bytes(module: nn.Module, without: Collection[nn.Module] = ()) -> int:
+    return sum(distributed.full_shape(each).numel() * each.itemsize for each in _parameters(module, without))
+
+
+def resident_twin(module: nn.Module, without: Collection[nn.Module] = ()) -> Any:
+    """A copy that ZeRO-3 knows nothing of, with whole weights. Every rank must call this.
+
+    Each rank can then run it as often as its own rows need, and ZeRO-3's trace, by which it prefetches,
+    stays the same from one micro-batch to the next. The copy shares whatever is whole already.
+    """
+    weights = _whole(_parameters(module, without))
+
+    def copy(original: nn.Module) -> nn.Module:
+        twin = object.__new__(type(original))
+        for name, value in vars(original).items():
+            is_bound = isinstance(value, MethodType) and value.__self__ is original  # as Liger leaves them
+            vars(twin)[name] = MethodType(value.__func__, twin) if is_bound else value
+        vars(twin).update(
+            {name: type(vars(original)[name])() for name in _NO_HOOKS},
+            _parameters={name: weights.get(each) for name, each in original._parameters.items()},
+            _modules={
+                name: copy(each)
+                for name, each in original._modules.items()
+                if each is not None and each not in without
+            },
+            training=_still_trains(original),
+        )
+        return twin
+
+    return copy(module)
+
+
+@contextmanager
+def held_constant(module: nn.Module) -> Iterator[Any]:
+    """The module itself, where its weights have no room. Every rank must make the same calls."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    modes = {each: each.training for each in module.modules()}
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    for each in modes:
+        each.training = _still_trains(each)
+    try:
+        yield module
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
+        for each, training in modes.items():
+            each.training = training
+
+
+def _still_trains(module: nn.Module) -> bool:
+    """A layer reads its own mode only to decide on checkpointing."""
+    return module.training and isinstance(module, GradientCheckpointingLayer)
+
+
+def _parameters(module: nn.Module, without: Collection[nn.Module]) -> list[Any]:
+    owners = (each for each in module.modules() if each not in without)
+    return list(dict.fromkeys(parameter for each in owners for parameter in each.parameters(recurse=False)))
+
+
+def _whole(parameters: Sequence[Any]) -> dict[Any, Tensor]:
+    weights = {each: each.detach() for each in parameters if not hasattr(each, "ds_tensor")}
+    bucket: list[Any] = []
+    room = 0
+    for parameter in (each for each in parameters if hasattr(each, "ds_tensor")):
+        if bucket and (parameter.ds_numel > room or parameter.dtype != bucket[0].dtype):
+            weights |= _gather(bucket)
+            bucket = []
+        room = (room if bucket else _ELEMENTS_A_GATHER) - parameter.ds_numel
+        bucket.append(parameter)
+    return weights | (_gather(bucket) if bucket else {})
+
+
+def _gather(parameters: Sequence[Any]) -> dict[Any, Tensor]:
+    group = parameters[0].ds_process_group
+    shards = [each.ds_tensor.detach().to(distributed.device(), non_blocking=True) for each in parameters]
+    if (ranks := dist.get_world_size(group)) > 1:
+        own = torch.cat(shards)
+        gathered = own.new_empty(ranks * len(own))
+        dist.all_gather_into_tensor(gathered, own, group)
+        shards = list(gathered.view(ranks, -1).split(list(map(len, shards)), 1))
+    return {
+        each: parts.flatten()[: each.ds_numel].view(each.ds_shape)
+        for each, parts in zip(parameters, shards, strict=True)
+    }

@@ -1,0 +1,60 @@
+"""Stretches of a padded batch's rows, whose tokens run through a decoder end to end, without padding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From rows, query columns and key columns, which broadcast, to whether the query may see the key."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Of each row, the columns from its start up to its end. All of it stays on the host."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    rule: Rule | None = None
+    """What is hidden beside the future."""
+
+    @classmethod
+    def up_to(cls, ends: np.ndarray, rule: Rule | None = None) -> "Span":
+        return cls(np.zeros_like(ends), ends, rule)
+
+    def __len__(self) -> int:
+        return int(self.lengths.sum())
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return (self.ends - self.starts).clip(min=0)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """Of each token."""
+        return np.repeat(np.arange(len(self.starts)), self.lengths)
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        return np.arange(len(self)) + self._shifts[self.rows]
+
+    def covers(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return (self.starts[rows] <= columns) & (columns < self.ends[rows])
+
+    def find(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The tokens' numbers, of places that it covers."""
+        return columns - self._shifts[rows]
+
+    def or_filler(self) -> "Span":
+        """The very first token in place of none, for a pass that every rank must make."""
+        if len(self):
+            return self
+        ends = np.zeros_like(self.ends)
+        ends[0] = 1
+        return replace(self, starts=np.zeros_like(ends), ends=ends)
+
+    @cached_property
+    def _shifts(self) -> np.ndarray:
+        return self.starts - (self.lengths.cumsum() - self.lengths)
