@@ -28,7 +28,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
     targets = bool(settings.alignment_weight) * aligned_layers * len(batch.aligned)
 
     own_teacher = teacher.pretrained if teacher else None
-    is_resident = settings.has_blocks and settings.resident_weights is not False
+    is_resident = settings.has_blocks and settings.resident_weights != "never"
     keys_and_values = 2 * decoder.layers[0].self_attn.k_proj.out_features / decoder.config.hidden_size
     return Footprint(
         parts={"vision": tower, "embedding": decoder.embed_tokens, "head": student.head, "decoder": decoder}
@@ -55,7 +55,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
 
 def _gathers(model: LatentModel, slots: int) -> list[tuple[nn.Module, int]]:
     settings, decoder, teacher = model.settings, model.decoder, model.teacher
-    is_resident = settings.resident_weights is not False
+    is_resident = settings.resident_weights != "never"
     # Otherwise a round for each slot, and the probe's forward and backward.
     rollout, probe = ((1, 0) if is_resident else (slots, 2)) if settings.has_blocks else (0, 0)
     gathers = [

@@ -1,7 +1,5 @@
 """`latent.resident_weights`: whether weights stay whole through the rollout and the probe."""
 
-from typing import Literal
-
 import psutil
 import torch
 from torch import nn
@@ -11,27 +9,28 @@ from monet_ds.environment import ranks_on_node
 from monet_ds.errors import UserError
 from monet_ds.models.resident import has_plain_shards, is_sharded
 from monet_ds.progress import say
+from monet_ds.recipes.latent.config import Residence
 from monet_ds.sizes import format_bytes
 
 _ADAM_MOMENT_BYTES = 8
 
 
-def decide_residence(wanted: bool | Literal["auto"], model: nn.Module, needed: int) -> bool:
+def decide_residence(wanted: Residence, model: nn.Module, needed: int) -> bool:
     """Every rank must call this, and all get the same answer."""
     if not is_sharded(model):
         return True
     if not has_plain_shards(model):
-        if wanted is True:
+        if wanted == "always":
             raise UserError(
-                "latent.resident_weights=true needs weights that are neither on NVMe nor quantised."
+                "latent.resident_weights=always needs weights that are neither on NVMe nor quantised."
             )
         return False
     if wanted != "auto":
-        return wanted
+        return wanted == "always"
     if distributed.max_over_ranks(needed > _room(model)):
         say(
             f"The decoder's {format_bytes(needed)} have no room to stay whole, so every latent gathers them "
-            "anew. latent.resident_weights=true would try even so."
+            "anew. latent.resident_weights=always would try even so."
         )
         return False
     return True

@@ -57,14 +57,20 @@ LAYOUTS = {
     "2x1x2_triton": (2, ["kernels=triton"]),
     "2x1x2_zero2": (2, ["deepspeed=zero2"]),
     "2x1x2_offload": (2, ["deepspeed=zero3_offload"]),
+    "2x1x2_regathered": (2, ["latent.resident_weights=never", *NOTHING_GATHERED_AHEAD]),
+    "2x1x2_regathered_checkpointed": (
+        2,
+        ["latent.resident_weights=never", "train.activation_checkpointing=true"],
+    ),
     "1_pair": (2, ["train.global_batch_size=2", "train.max_steps=1"]),
     "2_pairs": (2, ["train.global_batch_size=2", "train.max_steps=2"]),
     "2x1x2_bf16": (2, ["train.precision=bf16"]),
 }
 EXACT = [
-    *(("full", layout) for layout in ("1x4", "2x1x2", "2x1x2_triton", "2x1x2_zero2")),
+    *(("full", layout) for layout in ("1x4", "2x1x2", "2x1x2_triton", "2x1x2_zero2", "2x1x2_regathered")),
     *(("lora", layout) for layout in ("2x2", "2x1x2_checkpointed", "2x2_persistent")),
     ("tied_lora", "2x1x2_checkpointed"),
+    ("tied_lora", "2x1x2_regathered_checkpointed"),
     ("tied_full", "2x1x2"),
     ("adapted_head", "2x1x2"),
     ("unaligned", "2x1x2"),
