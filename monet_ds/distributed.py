@@ -101,11 +101,20 @@ def from_every_rank(value: T) -> list[T]:
     return values
 
 
-def concatenated(rows: Tensor) -> Tensor:
-    """Every rank's rows, of which each may have another number."""
+def sum_and_share(values: Tensor, own: Sequence[float]) -> tuple[Tensor, list[list[float]]]:
+    """In one collective, to the host: the sum of `values`, and for each of `own`, every rank's."""
+    spread = torch.zeros(len(own), world_size(), dtype=torch.float64)
+    spread[:, rank()] = torch.tensor(own, dtype=torch.float64)
+    total = torch.cat([values.flatten().double(), spread.flatten().to(device(), non_blocking=True)])
+    dist.all_reduce(total)
+    summed, shared = total.cpu().split([values.numel(), spread.numel()])
+    return summed.view_as(values), shared.view_as(spread).tolist()
+
+
+def concatenated(rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """Every rank's rows, of which each has its own count."""
     if world_size() == 1:
         return rows
-    counts = list(map(int, sum_over_ranks(len(rows) * (torch.arange(world_size()) == rank()))))
     padded = rows.new_zeros(world_size(), max(counts), *rows.shape[1:])
     padded[rank(), : len(rows)] = rows
     dist.all_gather(list(padded), padded[rank()].clone())

@@ -92,7 +92,7 @@ def _train_and_save(trainer: "Trainer") -> None:
             if loss is None:
                 raise TrainingError("None of the longest rows can be decoded. Run `monet-ds data check`.")
             say(f"step {step}  loss {loss:.4f}  rows of up to {max(trainer.feed.lengths)} tokens")
-    trainer.saver.save(trainer.state)
+    trainer.save()
     trainer.stops.check()
     trainer.folder.release()
     say("Starting again, to resume.")

@@ -11,6 +11,9 @@ from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sd
 
 aten = torch.ops.aten
 
+COUNTED_STEP = 2
+"""The last that warms up: ZeRO-3 has recorded its trace, and the optimiser has allocated its state."""
+
 
 class StepCounter(TorchDispatchMode):
     """Of this rank. Torch's own counter hooks every module, which disturbs ZeRO-3, and misses some ops."""

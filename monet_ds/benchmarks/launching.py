@@ -2,11 +2,14 @@
 
 import json
 import os
+import statistics
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from monet_ds.cluster.handover import local_command
+
+TRAFFIC_COLUMNS = "Collectives | MiB gathered | MiB reduced"
 
 
 def run_on_ranks(ranks: int, module: str, arguments: Sequence[object]) -> str:
@@ -24,3 +27,22 @@ def figures_from(ranks: int, module: str, arguments: Sequence[object]) -> dict[s
     """The line of JSON that the module prints."""
     lines = run_on_ranks(ranks, module, arguments).splitlines()
     return json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
+
+
+def in_turns(cases: Mapping[str, Sequence[object]], ranks: int, rounds: int) -> dict[str, Any]:
+    """The step benchmark with each case's arguments. They take turns, so that a slow minute falls on all."""
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, arguments in cases.items():
+            runs[name].append(figures_from(ranks, "monet_ds.benchmarks.step", arguments))
+    return {
+        name: own[0]
+        | {key: statistics.median(run[key] for run in own) for key in ("seconds", "peak_memory_gib")}
+        | {"seconds_of_rounds": [run["seconds"] for run in own]}
+        for name, own in runs.items()
+    }
+
+
+def traffic_cells(figures: Mapping[str, Any]) -> str:
+    sizes = (f"{figures[key] / 2**20:,.0f}" for key in ("gathered_bytes", "reduced_bytes"))
+    return " | ".join([f"{figures['gathers'] + figures['reductions']:,}", *sizes])

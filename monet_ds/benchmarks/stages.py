@@ -7,14 +7,13 @@ small, so that the decoder makes the cost. Further arguments are KEY=VALUE overr
 
 import argparse
 import json
-import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from monet_ds.benchmarks.full_size import WORD, picture, write_model
-from monet_ds.benchmarks.launching import figures_from, run_on_ranks
+from monet_ds.benchmarks.launching import TRAFFIC_COLUMNS, in_turns, run_on_ranks, traffic_cells
 from monet_ds.config.loader import load_config
 from monet_ds.files import write_json
 from monet_ds.presets.sample_rows import Turn, monet_row, write_rows
@@ -76,33 +75,21 @@ def _words_that_fit(lay_out: Callable[[Sequence[int]], Layout]) -> list[int]:
 
 
 def measure(configs: dict[str, Path], ranks: int, rounds: int, overrides: Sequence[str]) -> dict[str, Any]:
-    """The cases take turns, so that a machine's slow minute does not fall on one of them."""
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in configs}
     for name, config in configs.items():
         if "teacher_cache" in CASES[name]:
             run_on_ranks(1, "monet_ds", ["precompute", config, *overrides])
-    for _ in range(rounds):
-        for name, config in configs.items():
-            runs[name].append(figures_from(ranks, "monet_ds.benchmarks.step", [config, *overrides]))
-    return {
-        name: own[0] | {"seconds": statistics.median(run["seconds"] for run in own)}
-        for name, own in runs.items()
-    }
+    return in_turns({name: [config, *overrides] for name, config in configs.items()}, ranks, rounds)
 
 
 def as_table(figures: dict[str, Any]) -> str:
     plain = figures["plain"]
-    lines = [
-        "| Step | Seconds | x plain | FLOPs x plain | Target | Gathers | MiB gathered | MiB reduced |",
-        "|---|---|---|---|---|---|---|---|",
-    ]
+    lines = [f"| Step | Seconds | x plain | FLOPs x plain | Target | {TRAFFIC_COLUMNS} |", "|---" * 8 + "|"]
     for name, own in figures.items():
         time, flops = own["seconds"] / plain["seconds"], own["flops"] / plain["flops"]
         target = TARGETS.get(name)
         verdict = f"{target}: {'met' if max(time, flops) <= target else 'missed'}" if target else ""
         lines.append(
-            f"| {name} | {own['seconds']:.3g} | {time:.2f} | {flops:.2f} | {verdict} | {own['gathers']} "
-            f"| {own['gathered_bytes'] / 2**20:,.0f} | {own['reduced_bytes'] / 2**20:,.0f} |"
+            f"| {name} | {own['seconds']:.3g} | {time:.2f} | {flops:.2f} | {verdict} | {traffic_cells(own)} |"
         )
     return "\n".join(lines)
 

@@ -8,6 +8,7 @@ import argparse
 import json
 import statistics
 import tempfile
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from typing import Any
 import torch
 
 from monet_ds import distributed
-from monet_ds.benchmarks.counting import StepCounter
+from monet_ds.benchmarks.counting import COUNTED_STEP, StepCounter
 from monet_ds.benchmarks.full_size import MODELS, write_data, write_model
 from monet_ds.config.loader import load_config
-from monet_ds.config.schema import RunConfig
+from monet_ds.config.schema import RunConfig, TrackingSection
 from monet_ds.engine.building import choose_precision
+from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.setup import build_trainer
 from monet_ds.files import partial_path, write_json
 from monet_ds.models.footprint import Tally
@@ -30,8 +32,7 @@ from monet_ds.progress import say
 from monet_ds.recipes.registry import find_schema
 from monet_ds.training import on_all_ranks
 
-# ZeRO-3 records its trace, and the optimiser allocates its state. The second is the one that is counted.
-WARM_UP_STEPS, TIMED_STEPS = 2, 5
+TIMED_STEPS = 5
 
 
 def write_project(model: str, folder: Path, tokens: int) -> Path:
@@ -57,29 +58,37 @@ def _new_folder(parent: Path) -> Path:
     return Path(tempfile.mkdtemp(prefix="project-", dir=parent))
 
 
-def measure(config: RunConfig, count_tensors: bool) -> dict[str, Any]:
-    """The trainer's own steps, without the checkpoint that would end them."""
+def own_steps(config: RunConfig, recipe: Recipe, counter: StepCounter) -> list[dict[str, Any]]:
+    """The trainer's, without the checkpoint that would end them."""
+    trainer, steps = build_trainer(config, recipe), []
+    assert trainer is not None
+    trainer.learner.engine.train()
+    with closing(trainer.feed):
+        for step in range(1, trainer.feed.total_steps + 1):
+            with counter if step == COUNTED_STEP else nullcontext():
+                steps.append({key.removeprefix("train/"): value for key, value in trainer.step().items()})
+    return steps
+
+
+def measure(config: RunConfig, trainer: str, count_tensors: bool) -> dict[str, Any]:
+    run: Callable[..., list[dict[str, Any]]] = own_steps
+    if trainer == "transformers":
+        from monet_ds.benchmarks.stock_trainer import stock_steps as run
     with on_all_ranks(config) as recipe:
         census = take_census(config, choose_precision(config), distributed.device())
         planned = estimate_memory(census, layout_of(config, census, distributed.world_size())).peak
         with Tally("cpu") if count_tensors else nullcontext() as tally:
-            trainer = build_trainer(config, recipe)
-            assert trainer is not None
-            trainer.learner.engine.train()
-            with closing(trainer.feed):
-                steps: list[Any] = [trainer.step()]
-                with StepCounter() as counter:
-                    steps.append(trainer.step())
-                steps += [trainer.step() for _ in range(WARM_UP_STEPS, trainer.feed.total_steps)]
-        peak = max(step["train/peak_memory_gib"] for step in steps[1:])
+            steps = run(config, recipe, counter := StepCounter())
+        peak = max(step["peak_memory_gib"] for step in steps[1:])
         if tally:
             peak = distributed.max_over_ranks(tally.peak) / 2**30
     medians = {
-        name: statistics.median(step[f"train/{name}"] for step in steps[WARM_UP_STEPS:])
+        name: statistics.median(step[name] for step in steps[COUNTED_STEP:])
         for name in ("seconds", "tokens_per_second", "mfu")
-        if f"train/{name}" in steps[0]
+        if name in steps[0]
     }
-    return medians | {"peak_memory_gib": peak, "planned_gib": planned / 2**30} | counter.figures()
+    memory = {"peak_memory_gib": peak, "planned_gib": planned / 2**30}
+    return medians | memory | {"first_loss": steps[0]["loss"]} | counter.figures()
 
 
 def main() -> None:
@@ -91,6 +100,7 @@ def main() -> None:
     parser.add_argument(
         "--tensor-memory", action="store_true", help="on a CPU, count tensors only; it is slow"
     )
+    parser.add_argument("--trainer", choices=("monet-ds", "transformers"), default="monet-ds")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
     if arguments.model not in MODELS and not Path(arguments.model).is_file():
@@ -99,15 +109,21 @@ def main() -> None:
     distributed.start()
     with tempfile.TemporaryDirectory() as temporary:
         folder = (arguments.folder or Path(temporary)).absolute()
-        path, overrides = Path(arguments.model), [f"train.max_steps={WARM_UP_STEPS + TIMED_STEPS}"]
+        path, overrides = Path(arguments.model), [f"train.max_steps={COUNTED_STEP + TIMED_STEPS}"]
         if arguments.model in MODELS:
             path = distributed.on_first_rank(lambda: write_project(arguments.model, folder, arguments.tokens))
         else:
             overrides.append(f"output_dir={distributed.on_first_rank(lambda: _new_folder(folder))}")
         config = load_config(path, [*overrides, *arguments.overrides], find_schema)
-        if config.train.max_steps is None or config.train.max_steps <= WARM_UP_STEPS:
-            parser.error(f"train.max_steps must be more than the {WARM_UP_STEPS} steps that warm up")
-        figures = measure(config, arguments.tensor_memory and not torch.cuda.is_available())
+        unwatched = TrackingSection(
+            peak_tflops=config.tracking.peak_tflops, profile_steps=config.tracking.profile_steps
+        )
+        config = config.model_copy(update={"tracking": unwatched})  # no tracker is to take it for a run
+        if config.train.max_steps is None or config.train.max_steps <= COUNTED_STEP:
+            parser.error(f"train.max_steps must be more than the {COUNTED_STEP} steps that warm up")
+        figures = measure(
+            config, arguments.trainer, arguments.tensor_memory and not torch.cuda.is_available()
+        )
     rows = {"tokens": arguments.tokens} if arguments.model in MODELS else {}
     say(json.dumps({"model": arguments.model, **rows, **figures}))
 

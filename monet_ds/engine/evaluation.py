@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from monet_ds import activity, distributed
@@ -71,7 +72,7 @@ class Evaluator:
                     activity.tick()
                 show(done)
 
-        total = self._totals.over_ranks([tally for _, tally in parts])
+        total = distributed.sum_and_share(torch.stack([tally for _, tally in parts]).sum(0), [])[0]
         if not self._totals.is_finite(total):
             suspects = [ids for ids, tally in parts if not self._totals.is_finite(tally)]
             raise NotFinite(f"The held-out loss is not finite, at {feed.name_rows(suspects)}.")

@@ -12,7 +12,8 @@ from monet_ds.config.schema import EmaSection, RunConfig
 from monet_ds.engine.ema import Ema
 from monet_ds.engine.masters import Masters
 from monet_ds.engine.optimizer import schedule_factor, set_learning_rates
-from monet_ds.engine.recipe import Backprop, Batch, Recipe
+from monet_ds.engine.performance import peak_bytes
+from monet_ds.engine.recipe import Backprop, Batch, Later, Recipe
 from monet_ds.engine.targets import target_twins
 from monet_ds.engine.totals import Record, Totals, prefixed
 from monet_ds.errors import TrainingError
@@ -21,10 +22,12 @@ from monet_ds.models.weights import named_buffers
 
 class Outcome(NamedTuple):
     record: Record
+    peak_bytes: float
     problem: str | None = None
     """Why the update was skipped."""
     suspects: Sequence[int] = ()
     """This rank's micro-batches whose loss was not finite."""
+    later: Later | None = None
 
 
 class Learner:
@@ -48,12 +51,16 @@ class Learner:
         rates = prefixed("lr", set_learning_rates(self.engine.optimizer, factor))
         self.engine.step()
 
-        means = self._totals.means(self._totals.over_ranks(tallies))
-        means |= self.recipe.step_metrics(self.model)
+        # Whether the step counts must be known now. What is only logged comes along, at no wait of its own.
+        own = [peak_bytes(), self.recipe.kept_for_metrics(self.model)]
+        total, (peaks, kept) = distributed.sum_and_share(torch.stack(tallies).sum(0), own)
+        means, peak = self._totals.means(total), max(peaks)
         grad_norm = float(self.engine.get_global_grad_norm())
+        later = self.recipe.step_metrics(self.model, list(map(int, kept)))
         if means["loss"] is not None and 0 <= grad_norm < math.inf:
             averaged = {"ema_momentum": self.ema.update(step, total_steps)} if self.ema else {}
-            return Outcome(prefixed("train", {**means, "grad_norm": grad_norm, **rates, **averaged}))
+            record = prefixed("train", {**means, "grad_norm": grad_norm, **rates, **averaged})
+            return Outcome(record, peak, later=later)
 
         problem = f"The {'loss' if means['loss'] is None else 'gradient'} of step {step} is not finite"
         if self.engine.was_step_applied():
@@ -61,7 +68,8 @@ class Learner:
         for name, buffer in self._buffers().items():  # such as batch norm's statistics
             buffer.copy_(buffers[name])
         suspects = [number for number, tally in enumerate(tallies) if not self._totals.is_finite(tally)]
-        return Outcome(prefixed("train", {"loss": None, "grad_norm": None, "skipped": 1}), problem, suspects)
+        record = prefixed("train", {"loss": None, "grad_norm": None, "skipped": 1})
+        return Outcome(record, peak, problem, suspects)
 
     def _buffers(self) -> dict[str, Tensor]:
         return named_buffers(self.model) if self._has_buffers else {}

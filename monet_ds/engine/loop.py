@@ -1,8 +1,9 @@
 """The training loop."""
 
 import time
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from monet_ds import activity, distributed
 from monet_ds.config.data import Split
@@ -15,9 +16,10 @@ from monet_ds.engine.checkpoints.saving import CheckpointSaver
 from monet_ds.engine.evaluation import Evaluator, NotFinite, Scores, save_rows
 from monet_ds.engine.feed import Feed
 from monet_ds.engine.learner import Learner, Outcome
-from monet_ds.engine.performance import Meter, traced
+from monet_ds.engine.performance import Meter, peak_bytes, traced
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.staging import staged_together
+from monet_ds.engine.step_log import StepLog
 from monet_ds.engine.stopping import Stopped, StopRequests
 from monet_ds.engine.totals import Record, prefixed
 from monet_ds.engine.tracking import Trackers
@@ -46,6 +48,11 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.stops = StopRequests(self.folder.stop_file)
+        self.log = StepLog(self.folder, self.trackers)
+
+    def save(self) -> Path:
+        self.log.flush()
+        return self.saver.save(self.state)
 
     def run(self) -> None:
         has_failed = True
@@ -54,6 +61,8 @@ class Trainer:
                 self._run_until_stopped()
                 has_failed = False
             finally:
+                with suppress(Exception):  # only a failed run has a record left, and its own error counts
+                    self.log.flush()
                 self.trackers.close(has_failed)
                 self.folder.release()
 
@@ -70,7 +79,7 @@ class Trainer:
             self.run_to_end()
         except Stopped as reason:
             say(f"Stopping after step {self.state.step}, for {reason}.")
-            path = self.saver.save(self.state)
+            path = self.save()
             say(f"The run is saved in {path}. The same command continues it.")
             self.stops.ask_to_be_requeued(reason, has_advanced=self.state.step > first_step)
         self.stops.forget()
@@ -99,10 +108,11 @@ class Trainer:
             if batches := self.feed.next():
                 outcome = self.learner.step(batches, step, self.feed.total_steps)
             else:  # no row decodes, and momentum and weight decay would move the weights even so
-                outcome = Outcome({"train/loss": None, "train/grad_norm": None})
-            speed = self.meter.measure(self.feed.lengths, time.perf_counter() - started)
+                peak = distributed.max_over_ranks(peak_bytes())
+                outcome = Outcome({"train/loss": None, "train/grad_norm": None}, peak)
+            speed = self.meter.measure(self.feed.lengths, time.perf_counter() - started, outcome.peak_bytes)
         record = {"step": step, **outcome.record, **prefixed("train", speed), **self.feed.metrics()}
-        self._log(record)
+        self.log.write(record, outcome.later)
         self.state.step = step
         if outcome.problem:
             self._note_skip(outcome)
@@ -128,7 +138,7 @@ class Trainer:
         is_best = state.best is not None and state.best.step == state.step
         # Weights that give no finite loss must not push the good checkpoints out.
         if is_best or (not state.skipped_in_a_row and self.saver.is_due(state.step)):
-            self.saver.save(state)
+            self.save()
 
     def _is_evaluation_due(self) -> bool:
         state, every, epochs = self.state, self.config.train.eval_every, self.config.train.eval_every_epochs
@@ -140,6 +150,7 @@ class Trainer:
 
     def _evaluate(self) -> None:
         state = self.state
+        self.log.flush()
         with self._chosen_weights():
             scores = self._score("eval", state.step)
         record = prefixed("eval", scores.metrics)
@@ -147,13 +158,13 @@ class Trainer:
             note_evaluation(self.config.eval, state, scores.metrics)
         if state.best:
             record |= {"best/step": state.best.step, "best/value": state.best.value}
-        self._log({"step": state.step, **record})
+        self.log.write({"step": state.step, **record})
         state.evaluated_step, state.evaluated_epoch = state.step, self.feed.epochs_done
         say(f"held-out at step {state.step}: {scores.summary()}")
 
     def _finish(self) -> None:
         """`final/` gets its name last, and so marks the run as finished."""
-        self.saver.save(self.state)
+        self.save()
         with staged_together(self.folder.final) as partial:
             with self._chosen_weights(), writing(f"to {partial}"):
                 self.learner.recipe.save(self.learner.model, partial)
@@ -171,7 +182,7 @@ class Trainer:
             step = self._load_best()
         with self._chosen_weights() if step == self.state.step else nullcontext():
             scores = self._score("test", step)
-        self._log({"step": self.state.step, "test/step": step, **prefixed("test", scores.metrics)})
+        self.log.write({"step": self.state.step, "test/step": step, **prefixed("test", scores.metrics)})
         say(f"test of step {step}: {scores.summary()}")
 
     def _load_best(self) -> int:
@@ -201,8 +212,3 @@ class Trainer:
     def _chosen_weights(self) -> AbstractContextManager[None]:
         ema = self.learner.ema
         return ema.applied(despite=Stopped) if ema and ema.settings.evaluate else nullcontext()
-
-    def _log(self, record: Record) -> None:
-        if distributed.rank() == 0:
-            self.folder.log(record)
-            self.trackers.log(record)

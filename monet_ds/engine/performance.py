@@ -41,19 +41,20 @@ class Meter:
         if peak_tflops is None and bf16 and torch.cuda.is_available():
             self._peak_tflops = known_peak_tflops(torch.cuda.get_device_name())
 
-    def measure(self, lengths: Sequence[int], seconds: float) -> Record:
-        """`lengths` are those of the global batch's rows. Every rank must call this."""
+    def measure(self, lengths: Sequence[int], seconds: float, peak: float) -> Record:
+        """`lengths` are those of the global batch's rows, and `peak` the most bytes of any rank."""
         record: Record = {
             "seconds": seconds,
             "tokens_per_second": sum(lengths) / seconds,
-            "peak_memory_gib": distributed.max_over_ranks(_peak_bytes()) / 2**30,
+            "peak_memory_gib": peak / 2**30,
         }
         if self._peak_tflops and (flops := self._recipe.flops(self._model, lengths)):
             record["mfu"] = flops / (seconds * distributed.world_size() * self._peak_tflops * 1e12)
         return record
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
+    """On a GPU, since the last call."""
     if not torch.cuda.is_available():
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak = torch.cuda.max_memory_allocated()

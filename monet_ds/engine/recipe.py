@@ -25,6 +25,9 @@ from monet_ds.models.footprint import Footprint
 from monet_ds.models.loading import Placement
 from monet_ds.models.weights import Weight, named_tensors, write_weights
 
+Later = Callable[[], Mapping[str, float]]
+"""Gives figures that are worked out while the next step runs."""
+
 
 class Batch(Protocol):
     """A dataclass. The engine moves its tensors to the device."""
@@ -145,9 +148,13 @@ class Recipe(ABC):
         """Modules whose weights ZeRO-3 is to gather at once. Nothing outside calls their parts."""
         return ()
 
-    def step_metrics(self, model: Any) -> Mapping[str, float]:
-        """Figures that are no sums, after a training step. Every rank calls this; rank 0's are logged."""
-        return {}
+    def kept_for_metrics(self, model: Any) -> int:
+        """How many rows this rank has kept for `step_metrics`."""
+        return 0
+
+    def step_metrics(self, model: Any, kept: Sequence[int]) -> Later | None:
+        """Figures that are no sums. Every rank calls this after a step, with what each has kept."""
+        return None
 
     def footprint(self, model: Any, batch: Any) -> Footprint | None:
         """For `monet-ds plan`: the model is on the meta device, and the batch holds the longest row."""

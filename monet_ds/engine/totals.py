@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,11 +50,6 @@ class Totals:
     def is_finite(self, tally: Tensor) -> Tensor:
         return tally[0, : len(self._weights)].isfinite().all()
 
-    def over_ranks(self, tallies: Sequence[Tensor]) -> Tensor:
-        return torch.tensor(
-            distributed.sum_over_ranks(torch.stack(list(tallies)).sum(0)), dtype=torch.float64
-        )
-
     def means(self, tally: Tensor) -> Record:
         """What is not finite is None, as is a metric of which nothing was counted."""
         means = {
@@ -72,9 +68,15 @@ class Totals:
 
 
 def _vector(values: Sequence[Tensor | float]) -> Tensor:
-    device = distributed.device()
+    """Filled in on the device, since a copy from the host would wait for it."""
+    options: dict[str, Any] = {"dtype": torch.float64, "device": distributed.device()}
     return torch.stack(
-        [torch.as_tensor(value, dtype=torch.float64, device=device).detach() for value in values]
+        [
+            value.detach().to(**options)
+            if isinstance(value, Tensor)
+            else torch.full((), float(value), **options)
+            for value in values
+        ]
     )
 
 

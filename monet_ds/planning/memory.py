@@ -74,14 +74,29 @@ def estimate_memory(census: Census, layout: Layout) -> Memory:
     head_reducing = reducing if head is not None and head.requires_grad else 0
     unpacking = itemsize * max(census.sizes()) if gathered else 0  # out of the buffer of a joint gather
     in_passes = gathered + max(held + max(working, loss, head_reducing), reducing, unpacking)
+    lasting = weights + gradients + buckets + optimizer
+    resident = gathered + _in_resident_passes(census, layout, held + max(working, loss))
     return Memory(
         weights=weights + gathered,
         gradients=gradients + buckets + reducing,
         optimizer=optimizer + stepping,
         activations=held + working,
         loss=loss,
-        peak=weights + gradients + buckets + optimizer + max(in_passes, stepping),
+        peak=lasting + max(in_passes, resident, stepping),
         host=host,
+    )
+
+
+def _in_resident_passes(census: Census, layout: Layout, activations: int) -> int:
+    """Weights that stay whole only where there is room are left out: they never keep a run from fitting."""
+    resident = census.footprint.resident if census.footprint else None
+    if resident is None:
+        return 0
+    are_copied = not resident.is_optional and _gathered_elements(census, layout) > 0
+    return (
+        resident.weights * are_copied
+        + layout.micro_batch_size * resident.cache
+        + round(resident.share * activations)
     )
 
 

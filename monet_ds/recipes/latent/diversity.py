@@ -1,5 +1,6 @@
 """How much latents differ from one another, and a warning when they no longer do."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -33,20 +34,37 @@ class Diversity(NamedTuple):
 
 def measure_diversity(blocks: Tensor) -> Diversity | None:
     """Of [blocks, K, D]. It takes two blocks."""
-    if len(blocks) < 2 or not blocks.isfinite().all():
-        return None
+    return start_measuring(blocks).result()
+
+
+def start_measuring(blocks: Tensor) -> Future[Diversity | None]:
+    """The device makes the products. The eigenvalues would hold it up, so a thread finds them on the host."""
     units = F.normalize(blocks.double(), dim=-1)
-    flat = units.flatten(0, 1)
+    flat, is_enough = units.flatten(0, 1), len(blocks) >= 2
     gram = flat @ flat.T if len(flat) < flat.shape[1] else flat.T @ flat
-    singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
-    rank = torch.special.entr(singular / singular.sum().clamp(min=1e-30)).sum().exp()
-    return Diversity(float(rank), _mean_cosine(flat[:, None]), _mean_cosine(units))
+    cosines = torch.stack([_mean_cosine(flat[:, None]), _mean_cosine(units)])
+    gram, cosines = (each.to("cpu", non_blocking=True) for each in (gram, cosines))
+    copied = torch.cuda.current_stream().record_event() if blocks.is_cuda else None
+
+    def finish() -> Diversity | None:
+        if copied:
+            copied.synchronize()
+        if not (is_enough and gram.isfinite().all()):
+            return None
+        singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
+        rank = torch.special.entr(singular / singular.sum().clamp(min=1e-30)).sum().exp()
+        return Diversity(float(rank), *cosines.tolist())
+
+    thread = ThreadPoolExecutor(1, "diversity")
+    measuring = thread.submit(finish)
+    thread.shutdown(wait=False)
+    return measuring
 
 
-def _mean_cosine(units: Tensor) -> float:
+def _mean_cosine(units: Tensor) -> Tensor:
     """Over the pairs along the first dimension."""
     products = units.sum(0).square().sum(-1) - units.square().sum((0, 2))
-    return float(products.mean()) / (len(units) * (len(units) - 1))
+    return products.mean() / (len(units) * (len(units) - 1))
 
 
 class CollapseWatch:

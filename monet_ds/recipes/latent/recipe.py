@@ -7,7 +7,7 @@ import torch
 
 from monet_ds import distributed
 from monet_ds.data.corpus import Corpus
-from monet_ds.engine.recipe import Backprop, Loss
+from monet_ds.engine.recipe import Backprop, Later, Loss
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.footprint import Footprint
 from monet_ds.models.loading import Placement
@@ -19,7 +19,7 @@ from monet_ds.recipes.latent.cache.identity import identify_cache
 from monet_ds.recipes.latent.cache.rows import estimate_bytes, require_complete
 from monet_ds.recipes.latent.cache.store import TeacherCache
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.diversity import CollapseWatch, measure_diversity
+from monet_ds.recipes.latent.diversity import CollapseWatch, start_measuring
 from monet_ds.recipes.latent.footprint import latent_footprint
 from monet_ds.recipes.latent.objective import LatentModel
 from monet_ds.recipes.latent.reader import LatentReader
@@ -102,13 +102,23 @@ class LatentRecipe(PretrainedRecipe):
     def loss(self, model: LatentModel, batch: LatentBatch, backprop: Backprop | None) -> Loss:
         return model.loss(batch, backprop)
 
-    def step_metrics(self, model: LatentModel) -> dict[str, float]:
-        """Over the latents of the whole global batch. All ranks have some to gather, or none has."""
+    def kept_for_metrics(self, model: LatentModel) -> int:
+        return sum(map(len, model.latents))
+
+    def step_metrics(self, model: LatentModel, kept: Sequence[int]) -> Later | None:
+        """Over the latents of the whole global batch."""
         latents, model.latents = model.latents, []
-        if not latents:
-            return {}
-        blocks = distributed.concatenated(torch.cat(latents)).unflatten(0, (-1, self.settings.size))
-        if distributed.rank() or (diversity := measure_diversity(blocks)) is None:
-            return {}
-        self._collapse.note(diversity)
-        return diversity._asdict()
+        if not any(kept):
+            return None
+        blocks = distributed.concatenated(torch.cat(latents), kept).unflatten(0, (-1, self.settings.size))
+        if distributed.rank():
+            return None
+        measuring = start_measuring(blocks)
+
+        def figures() -> dict[str, float]:
+            if (diversity := measuring.result()) is None:
+                return {}
+            self._collapse.note(diversity)
+            return diversity._asdict()
+
+        return figures

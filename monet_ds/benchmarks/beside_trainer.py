@@ -1,0 +1,48 @@
+"""A LLaDA LoRA step beside Transformers' Trainer: python -m monet_ds.benchmarks.beside_trainer MODEL
+
+MODEL and all further arguments are those of the step benchmark.
+"""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from monet_ds.benchmarks.launching import TRAFFIC_COLUMNS, in_turns, traffic_cells
+
+_SAME_LOSS = 1e-2
+"""Room for bf16."""
+
+
+def as_table(figures: dict[str, Any]) -> str:
+    lines = [
+        f"| Trainer | Seconds | Speed | Peak GiB | First loss | GFLOPs | {TRAFFIC_COLUMNS} |",
+        "|---" * 9 + "|",
+    ]
+    for name, own in figures.items():
+        lines.append(
+            f"| {name} | {own['seconds']:.3g} | {figures['transformers']['seconds'] / own['seconds']:.2f}x "
+            f"| {own['peak_memory_gib']:.2f} | {own['first_loss']:.4f} | {own['flops'] / 1e9:,.0f} "
+            f"| {traffic_cells(own)} |"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1, help="how often to run each")
+    parser.add_argument("--out", type=Path, help="write the figures to this JSON file")
+    arguments, words = parser.parse_known_args()
+    cases = {name: [*words, "--trainer", name] for name in ("monet-ds", "transformers")}
+    figures = in_turns(cases, arguments.ranks, arguments.rounds)
+    if arguments.out:
+        arguments.out.write_text(json.dumps(figures, indent=2))
+    print(as_table(figures))
+    if not math.isclose(*(own["first_loss"] for own in figures.values()), rel_tol=_SAME_LOSS):
+        raise SystemExit("The first losses differ, so the two did not do the same work.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""LLaDA LoRA as research scripts train it: Transformers' Trainer, PEFT, ZeRO-3 and full logits.
+
+It gets our own noised batches, ready-made, our DeepSpeed config and our loaded weights. So the two differ
+in the step alone, and their first losses agree.
+"""
+
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from monet_ds import distributed
+from monet_ds.benchmarks.counting import COUNTED_STEP, StepCounter
+from monet_ds.config.schema import RunConfig
+from monet_ds.engine import building
+from monet_ds.engine.deepspeed_config import shards_weights
+from monet_ds.engine.performance import peak_bytes
+from monet_ds.engine.setup import open_data
+from monet_ds.errors import UserError
+from monet_ds.recipes.llada.noising import TERM
+
+
+class _DiffusionTrainer(Trainer):
+    def get_train_dataloader(self) -> Any:
+        return self.train_dataset
+
+    def compute_loss(self, model: Any, inputs: dict[str, Tensor], **_: Any) -> Tensor:
+        logits = model(input_ids=inputs["input_ids"], attention_mask=inputs.get("attention_mask")).logits
+        losses = F.cross_entropy(
+            logits.flatten(0, 1)[inputs["rows"]].float(), inputs["ids"], reduction="none"
+        )
+        return (losses * inputs["weights"]).sum()
+
+
+class _Watch(TrainerCallback):
+    def __init__(self, counter: StepCounter) -> None:
+        self.steps: list[dict[str, float]] = []
+        self._counter, self._counting = counter, ExitStack()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if len(self.steps) + 1 == COUNTED_STEP:
+            self._counting.enter_context(self._counter)
+        self._started = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        peak = distributed.max_over_ranks(peak_bytes())  # which waits for the device
+        self._counting.close()
+        self.steps.append({"seconds": time.perf_counter() - self._started, "peak_memory_gib": peak / 2**30})
+
+
+def stock_steps(config: RunConfig, recipe: Any, counter: StepCounter) -> list[dict[str, float]]:
+    if config.recipe != "llada" or not config.lora:
+        raise UserError("Transformers' Trainer is compared on recipe: llada with a lora section only.")
+    settings = building.checked_settings(config)
+    batches = _batches(config, recipe)
+    sharder = distributed.Sharder(settings) if shards_weights(settings) else None
+    base = recipe.plan.skeleton.load(replace(building.whole_placement(config), sharder=sharder))
+    lora = config.lora
+    adapters = LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=recipe.plan.lora_layers
+    )
+    arguments = TrainingArguments(
+        output_dir=str(config.output_dir),
+        deepspeed=settings,
+        max_steps=config.train.max_steps,
+        per_device_train_batch_size=config.train.micro_batch_size,
+        gradient_accumulation_steps=settings["gradient_accumulation_steps"],
+        learning_rate=config.optimizer.lr,
+        max_grad_norm=settings["gradient_clipping"],
+        bf16=building.choose_precision(config) == "bf16",
+        activation_checkpointing=config.train.activation_checkpointing,
+        use_cpu=not torch.cuda.is_available(),
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    watch = _Watch(counter)
+    trainer = _DiffusionTrainer(
+        get_peft_model(base, adapters), arguments, train_dataset=batches, callbacks=[watch]
+    )
+    trainer.model_accepts_loss_kwargs = False  # so that it averages over the accumulated batches
+    trainer.train()
+    assert trainer.model_wrapped.zero_optimization_stage() == settings["zero_optimization"]["stage"]
+    logged = (line for line in trainer.state.log_history if "loss" in line)
+    return [step | {"loss": line["loss"]} for step, line in zip(watch.steps, logged, strict=True)]
+
+
+def _batches(config: RunConfig, recipe: Any) -> list[dict[str, Tensor]]:
+    """This rank's. The weights are such that the mean over ranks and batches is our loss."""
+    feed, batches = open_data(config, recipe)[0], []
+    with closing(feed):
+        for _ in range(feed.total_steps):
+            step: list[Any] = feed.next()
+            (count,) = distributed.sum_over_ranks(torch.tensor([sum(each.counts[TERM] for each in step)]))
+            batches += [
+                {
+                    "input_ids": each.input_ids,
+                    "rows": each.targets.rows,
+                    "ids": each.targets.token_ids,
+                    "weights": each.targets.weights * len(step) * distributed.world_size() / count,
+                }
+                | ({} if each.attention_mask is None else {"attention_mask": each.attention_mask})
+                for each in step
+            ]
+    return batches
