@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick test-cluster lint bench bench-step bench-plan bench-data bench-lengths
+.PHONY: setup demo test test-quick test-cluster lint gpu-check bench bench-step bench-stages bench-trainer bench-plan bench-data bench-lengths
 
 setup: $(INSTALLED)
 
@@ -30,11 +30,22 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# It installs nothing, so that it runs offline: in .venv if there is one, and else in $(PYTHON).
+gpu-check:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH} \
+	 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m monet_ds.benchmarks.gpu_check $(ARGS)
+
 bench: setup
 	$(BIN)/python kernels/benchmarks/run.py $(ARGS)
 
 bench-step: setup
 	$(BIN)/python -m monet_ds.benchmarks.step $(ARGS)
+
+bench-stages: setup
+	$(BIN)/python -m monet_ds.benchmarks.stages $(ARGS)
+
+bench-trainer: setup
+	$(BIN)/python -m monet_ds.benchmarks.beside_trainer $(ARGS)
 
 bench-plan: setup
 	$(BIN)/python -m monet_ds.benchmarks.plan $(ARGS)

@@ -125,7 +125,8 @@ def main() -> None:
             config, arguments.trainer, arguments.tensor_memory and not torch.cuda.is_available()
         )
     rows = {"tokens": arguments.tokens} if arguments.model in MODELS else {}
-    say(json.dumps({"model": arguments.model, **rows, **figures}))
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    say(json.dumps({"model": arguments.model, **rows, **figures, "device": device, "torch": torch.__version__}))
 
 
 if __name__ == "__main__":

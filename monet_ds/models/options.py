@@ -28,9 +28,9 @@ def liger_on(device: torch.device, config: RunConfig) -> bool:
 
 def check_options(config: RunConfig, device: torch.device, dtype: torch.dtype) -> None:
     if attention_on(device, config) == "flash":
-        flash_implementation()
         if dtype == torch.float32:
             raise UserError("train.attention=flash needs train.precision=bf16.")
+        flash_implementation()
     if liger_on(device, config) and find_spec("liger_kernel") is None:
         raise UserError("train.liger needs Liger's kernels: pip install 'monet-ds[liger]'")
 

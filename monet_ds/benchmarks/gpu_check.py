@@ -1,0 +1,115 @@
+"""All that needs a GPU, offline and within ten minutes of one H100: make gpu-check
+
+The tests, the kernel benchmarks and steps of each recipe must pass. The comparisons then use what time is
+left. It runs in a checkout, and leaves a log and the figures of each part in a folder.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+_TESTS = ["tests/kernels", "tests/models/test_packed_attention.py", "tests/models/test_options.py"]
+_LAST_LINES = 15
+
+
+class Part(NamedTuple):
+    name: str
+    arguments: Sequence[object]
+    """Python's."""
+    needs_seconds: float = 0
+    """A comparison starts only if this much time is left. The other parts are required."""
+
+
+def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> list[Part]:
+    sizes = ("small",) * 3 if is_rehearsal else ("2b", "1b", "8b")
+    qwen, llada, large_llada = f"qwen3-vl-{sizes[0]}", f"llada-{sizes[1]}", f"llada-{sizes[2]}"
+    brief = ["train.max_steps=3", "train.global_batch_size=2"] if is_rehearsal else ["train.max_steps=5"]
+    shared = ["lora={}", *brief, "--folder", models, "--tokens", 128 if is_rehearsal else 1024]
+
+    def module(name: str, *arguments: object) -> list[object]:
+        return ["-m", f"monet_ds.benchmarks.{name}", *arguments]
+
+    def comparison(name: str, needs_seconds: float, *arguments: object) -> Part:
+        return Part(name, module(name, "--ranks", 1, "--out", out / f"{name}.json", *arguments), needs_seconds)
+
+    kernels = ["kernels/benchmarks/run.py", "--out", out / "kernels", "--seconds", round(seconds / 4)]
+    return [
+        Part("tests", ["-m", "pytest", "-q", "-m", "not slow" if is_rehearsal else "", *_TESTS]),
+        Part("latent", module("step", qwen, *shared)),
+        Part("llada", module("step", llada, *shared)),
+        Part("flexmdm", module("step", llada, "recipe=flexmdm", *shared)),
+        Part("kernels", kernels),
+        comparison("beside_trainer", 150, large_llada, *shared),
+        comparison("stages", 120, *brief),
+    ]
+
+
+def run_part(part: Part, log: Path, seconds: float) -> str:
+    """Returns how it ended."""
+    if seconds <= part.needs_seconds:
+        return "not run, for lack of time"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
+    with log.open("w") as file:
+        words = [sys.executable, *map(str, part.arguments)]
+        process = subprocess.Popen(words, env=offline, stdout=file, stderr=subprocess.STDOUT)
+        try:
+            return "failed" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            return "ended, for lack of time"
+        finally:
+            _end(process)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+
+
+def run_parts(parts: Sequence[Part], out: Path, seconds: float) -> bool:
+    """Whether all is well."""
+    deadline, lines, is_well = time.monotonic() + seconds, [], True
+    for part in parts:
+        started, log = time.monotonic(), out / f"{part.name}.log"
+        log.unlink(missing_ok=True)
+        ending = run_part(part, log, deadline - started)
+        is_well &= ending == "passed" or (ending != "failed" and part.needs_seconds > 0)
+        lines.append(f"{part.name}: {ending} ({time.monotonic() - started:.0f} s)")
+        printed = log.read_text(errors="replace").splitlines()[-_LAST_LINES:] if log.exists() else []
+        print(f"== {lines[-1]}", *printed, sep="\n", flush=True)
+    (out / "summary.txt").write_text("\n".join(lines) + "\n")
+    print("", *lines, f"Logs and figures: {out}", sep="\n")
+    return is_well
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu-check"))
+    parser.add_argument("--seconds", type=float, default=570, help="for all parts together")
+    parser.add_argument("--rehearse", action="store_true", help="with small models, which a CPU can run")
+    arguments = parser.parse_args()
+    if not Path(_TESTS[0]).is_dir():
+        parser.error("run this at the top of a checkout of monet-ds, which has the tests")
+    if not (torch.cuda.is_available() or arguments.rehearse):
+        parser.error("PyTorch sees no GPU. To try the command itself on a CPU, add --rehearse")
+    out = arguments.out.absolute()
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as models:
+        parts = list_parts(out, Path(models), arguments.seconds, arguments.rehearse)
+        raise SystemExit(not run_parts(parts, out, arguments.seconds))
+
+
+if __name__ == "__main__":
+    main()

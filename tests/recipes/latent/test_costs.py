@@ -1,0 +1,38 @@
+"""What a micro-batch computes, counted on the meta device, where any wait for a value would raise."""
+
+import pytest
+import torch
+
+from monet_ds.benchmarks import stages
+from monet_ds.benchmarks.counting import StepCounter
+from monet_ds.benchmarks.full_size import write_settings
+from monet_ds.config.loader import load_config
+from monet_ds.data.tensors import to_device
+from monet_ds.engine.recipe import Backprop
+from monet_ds.models.loading import Placement
+from monet_ds.recipes.registry import build_recipe, find_schema
+from tests.models.test_trainable import build
+from tests.recipes.latent.scenarios import make_row
+
+META = torch.device("meta")
+
+
+def count_flops(recipe, model, rows):
+    batch = recipe.reader.collate([recipe.reader.decode(row, None) for row in rows])
+    with StepCounter() as counter:
+        loss = recipe.loss(model, to_device(batch, META), Backprop(recipe.term_weights, None, 1, 1))
+        (sum(loss.sums.values()) if loss.objective is None else loss.objective).backward()
+    return counter.flops
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("tiny_qwen", ["latent.train_vision=true"]),
+        ("tiny_qwen25", ["latent.stage=3", "latent.teacher_ema=true", "lora={}"]),
+    ],
+)
+def test_no_pass_waits_for_the_device(tmp_path, family, overrides, request):
+    recipe, model = build(tmp_path, "latent", request.getfixturevalue(family), "latent.size=2", *overrides)
+    rows = [make_row(tmp_path, number, *shape) for number, shape in enumerate([(1, 2), (0, 0), (2, 1)])]
+    assert count_flops(recipe, model.to(META).train(), rows) > 0
