@@ -1,5 +1,6 @@
 """The choice of backend, and the argument checks that all ops share."""
 
+import functools
 import importlib
 from types import ModuleType
 from typing import Literal, get_args
@@ -14,13 +15,13 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 def load_backend(op: str, backend: Backend, device: torch.device) -> ModuleType:
-    """Import `op`'s backend for `device`. Late, since Triton reads TRITON_INTERPRET on import."""
+    """`op`'s backend for `device`."""
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'torch' or 'triton', got {backend!r}")
     if backend == "torch" or (backend == "auto" and device.type != "cuda"):
-        return importlib.import_module(f"monet_kernels.{op}.torch_backend")
+        return _imported(op, "torch")
 
-    module = importlib.import_module(f"monet_kernels.{op}.triton_backend")
+    module = _imported(op, "triton")
     if module.INTERPRETED and device.type != "cpu":
         raise RuntimeError(
             f"Triton's interpreter runs these kernels on CPU tensors only, got tensors on {device}. "
@@ -32,6 +33,12 @@ def load_backend(op: str, backend: Backend, device: torch.device) -> ModuleType:
             "or set TRITON_INTERPRET=1 before Triton is imported to run its interpreter."
         )
     return module
+
+
+@functools.cache
+def _imported(op: str, backend: str) -> ModuleType:
+    """Late, since Triton reads TRITON_INTERPRET on import."""
+    return importlib.import_module(f"monet_kernels.{op}.{backend}_backend")
 
 
 def check_dtype(name: str, value: object, allowed: tuple[torch.dtype, ...]) -> None:

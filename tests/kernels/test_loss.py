@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monet_kernels import masked_diffusion_loss
-from monet_kernels.loss import function
+from monet_kernels.loss import sweep, whole_rows
 from tests.support.numerics import (
     BACKENDS,
     DEVICE,
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
 @pytest.fixture
 def three_row_chunks(monkeypatch):
-    monkeypatch.setattr(function, "CHUNK_BYTES", dict.fromkeys(function.CHUNK_BYTES, 3 * 4 * 131))
+    monkeypatch.setattr(whole_rows, "CHUNK_BYTES", dict.fromkeys(whole_rows.CHUNK_BYTES, 3 * 4 * 131))
 
 
 def problem(shape=(2, 9), width=24, vocab=131, dtype=torch.float32, seed=0):

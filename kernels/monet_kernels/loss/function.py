@@ -1,117 +1,109 @@
-"""The loss's autograd function: chunks of rows, with the gradients taken during forward.
+"""The loss's autograd function, which takes the gradients during forward.
 
 The logits are a sum of products `features @ matrix.T`: the head, and its adapter if it has one.
-A chunk's logits become their own gradient and are multiplied out at once, so backward neither
-recomputes them nor reads the head.
+`factors` alternate the two. Backward neither recomputes the logits nor reads the head.
 """
 
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from monet_kernels.loss.matmul import matmul_into
+from monet_kernels.loss.matmul import accumulator
+from monet_kernels.loss.rows import WeightedRows
+from monet_kernels.loss.sweep import sweep, sweep_bytes
+from monet_kernels.loss.whole_rows import by_whole_rows, whole_rows_bytes
 
-# Bytes of fp32 logits in a chunk. Each chunk reads the whole head, so a GPU wants large ones.
-CHUNK_BYTES = {"cpu": 2**27, "gpu": 2**30}
 
-# The logit gradient is scaled to this size before it is rounded to 16 bits. In fp16, a weight
-# times a probability would otherwise underflow.
-_GRADIENT_RANGE = 2.0**14
+class Evaluated(NamedTuple):
+    loss: Tensor
+    rows: Tensor
+    losses: Tensor
+    """Of `rows`, before their weights."""
+    grads: Sequence[Tensor | None]
+    """In fp32: a matrix's whole, and that of features at `rows`. With no rows they are all empty."""
+    unit: Tensor | None
+    """What `grads` have yet to be multiplied by."""
+
+
+def evaluate(
+    backend: ModuleType,
+    needed: Sequence[bool],
+    index: Tensor | None,
+    targets: Tensor,
+    weights: Tensor,
+    factors: Sequence[Tensor],
+) -> Evaluated:
+    rows, unit = WeightedRows(index, targets, weights, factors[1].shape[0]), None
+    if not len(rows):
+        rows.check()
+        losses = weights.new_empty(0)
+        grads = [
+            accumulator(0, each) if wanted else None for each, wanted in zip(factors, needed, strict=True)
+        ]
+    elif any(needed[1::2]):
+        losses, grads, unit = by_whole_rows(backend, rows, factors, needed)
+    else:
+        losses, grads = sweep(backend, rows, factors, needed)
+    return Evaluated((rows.weights * losses).sum(), rows.index, losses, grads, unit)
+
+
+def placed(
+    backend: ModuleType,
+    source: Tensor,
+    scale: Tensor,
+    rows: Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """`source * scale` as a whole tensor, or at its `rows`, with zeros in the others."""
+    allocate = source.new_empty if len(source) == shape[0] else source.new_zeros
+    out = allocate(shape, dtype=dtype)
+    if len(source):
+        backend.scale_rows(source, scale, out, rows)
+    return out
 
 
 class WeightedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: ModuleType, rows: Tensor, targets: Tensor, weights: Tensor, *factors: Tensor
+        ctx: Any,
+        backend: ModuleType,
+        needed: Sequence[bool],
+        index: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        *factors: Tensor,
     ) -> Tensor:
-        """`targets` and `weights` are those of `rows`. `factors` alternate features and matrix."""
-        features, matrices = factors[::2], factors[1::2]
-        needed = ctx.needs_input_grad[4:]
-        feature_grads = [
-            _accumulator(len(rows), source) if wanted else None
-            for source, wanted in zip(features, needed[::2], strict=True)
-        ]
-        matrix_grads = [
-            _accumulator(len(matrix), matrix) if wanted else None
-            for matrix, wanted in zip(matrices, needed[1::2], strict=True)
-        ]
-
-        largest = weights.abs().amax() if len(rows) else weights.new_zeros(())
-        largest = torch.where(largest > 0, largest, 1.0)
-        scales = weights / largest * _GRADIENT_RANGE
-        ignored = weights == 0
-        targets = targets.masked_fill(ignored, 0)
-        losses = torch.empty_like(weights)
-
-        vocab, dtype = len(matrices[0]), matrices[0].dtype
-        chunk_rows = _chunk_rows(len(rows), vocab, rows.device)
-        logits_buffer = weights.new_empty(min(chunk_rows, len(rows)), vocab)
-        grad_buffer = None
-        if any(needed):
-            in_place = dtype == torch.float32
-            grad_buffer = logits_buffer if in_place else torch.empty_like(logits_buffer, dtype=dtype)
-
-        for start in range(0, len(rows), chunk_rows):
-            chunk = slice(start, start + chunk_rows)
-            inputs = [source[rows[chunk]].masked_fill_(ignored[chunk, None], 0) for source in features]
-            logits = logits_buffer[: len(inputs[0])]
-            for number, (source, matrix) in enumerate(zip(inputs, matrices, strict=True)):
-                matmul_into(logits, source, matrix.T, add=number > 0)
-
-            grad = None if grad_buffer is None else grad_buffer[: len(logits)]
-            losses[chunk] = backend.cross_entropy(logits, targets[chunk], scales[chunk], grad)
-            if grad is None:
-                continue
-            for source, matrix, feature_grad, matrix_grad in zip(
-                inputs, matrices, feature_grads, matrix_grads, strict=True
-            ):
-                if feature_grad is not None:
-                    matmul_into(feature_grad[chunk], grad, matrix)
-                if matrix_grad is not None:
-                    matmul_into(matrix_grad, grad.T, source, add=start > 0)
-
-        losses.masked_fill_(ignored, 0)
-        grads = [grad for pair in zip(feature_grads, matrix_grads, strict=True) for grad in pair]
-        ctx.save_for_backward(rows, losses, largest / _GRADIENT_RANGE, *grads)
-        ctx.backend, ctx.dtype, ctx.shapes = backend, dtype, [factor.shape for factor in factors]
-        return (weights * losses).sum()
+        loss, rows, losses, grads, unit = evaluate(backend, needed, index, targets, weights, factors)
+        ctx.save_for_backward(rows, losses, unit, *grads)
+        ctx.backend, ctx.dtype, ctx.shapes = backend, factors[0].dtype, [factor.shape for factor in factors]
+        return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, losses, unit, *unscaled = ctx.saved_tensors
-        scale = upstream * unit
-        grads: list[Tensor | None] = []
-        for number, (source, shape) in enumerate(zip(unscaled, ctx.shapes, strict=True)):
-            if source is None:
-                grads.append(None)
-                continue
-            is_features = number % 2 == 0
-            allocate = source.new_zeros if is_features or len(rows) == 0 else source.new_empty
-            grads.append(allocate(shape, dtype=ctx.dtype))
-            if len(rows):
-                ctx.backend.scale_rows(source, scale, grads[-1], rows if is_features else None)
-        return None, None, None, upstream * losses if ctx.needs_input_grad[3] else None, *grads
+        scale = upstream if unit is None else upstream * unit
+        grads = [
+            None
+            if source is None
+            else placed(ctx.backend, source, scale, None if number % 2 else rows, shape, ctx.dtype)
+            for number, (source, shape) in enumerate(zip(unscaled, ctx.shapes, strict=True))
+        ]
+        of_weights = None
+        if ctx.needs_input_grad[4]:
+            of_weights = losses.new_zeros(ctx.shapes[0][0]).index_copy_(0, rows, upstream * losses)
+        return None, None, None, None, of_weights, *grads
 
 
-def working_bytes(rows: int, head: Tensor, device: torch.device) -> int:
-    """The most that a call would hold there."""
-    vocab, width = head.shape
-    logit_bytes = 4 + head.itemsize * (head.dtype != torch.float32)
-    chunk = _chunk_rows(rows, vocab, device) * vocab * logit_bytes
-    head_grad = head.numel() * head.requires_grad
-    return 4 * (rows * width + head_grad) + max(chunk, head.itemsize * head_grad)
-
-
-def _accumulator(rows: int, like: Tensor) -> Tensor:
-    return like.new_empty(rows, like.shape[1], dtype=torch.float32)
-
-
-def _chunk_rows(count: int, vocab: int, device: torch.device) -> int:
-    """The size of the fewest equal chunks that fit the budget."""
-    most = max(1, CHUNK_BYTES["cpu" if device.type == "cpu" else "gpu"] // (4 * vocab))
-    chunks = max(1, -(-count // most))
-    return max(1, -(-count // chunks))
+def working_bytes(rows: int, head: Tensor, device: torch.device, trains_adapter: bool = True) -> int:
+    """The most that a call would hold there. `trains_adapter`: whether `lora`'s B needs a gradient."""
+    if rows == 0:
+        return head.nbytes * head.requires_grad
+    chunk = (whole_rows_bytes if head.requires_grad or trains_adapter else sweep_bytes)(rows, head, device)
+    gradients = rows * head.shape[1] + head.numel() * head.requires_grad
+    return 4 * gradients + max(chunk, head.itemsize * gradients)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from monet_kernels._dispatch import FLOAT_DTYPES, INDEX_DTYPES, Backend, check_dtype, load_backend
 from monet_kernels.loss.function import WeightedCrossEntropy
-from monet_kernels.loss.rows import check_rows, find_rows
+from monet_kernels.loss.traced import traced_loss
 
 
 def masked_diffusion_loss(
@@ -38,27 +38,26 @@ def masked_diffusion_loss(
     if weight.dtype != hidden.dtype:  # under autocast, so do as a linear layer would
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-    factors = [hidden.reshape(-1, weight.shape[1]), weight]
+    factors = [_as_rows(hidden), weight]
     if lora is not None:
         _check_lora(hidden, weight, lora)
         reduced, expansion = (factor.to(weight.dtype) for factor in lora)
-        factors += [reduced.reshape(-1, expansion.shape[1]), expansion]
-    if not torch.is_grad_enabled():
-        factors = [factor.detach() for factor in factors]
-    module = load_backend("loss", backend, hidden.device)
-
-    targets, weights = targets.flatten().long(), token_weights.flatten().float()
-    if rows is None:
-        rows = find_rows(targets, weights, len(weight))
-    else:
+        factors += [_as_rows(reduced), expansion]
+    if rows is not None:
         check_dtype("rows", rows, INDEX_DTYPES)
         if rows.ndim != 1:
             raise ValueError(f"rows must have one dimension, got shape {list(rows.shape)}")
-        rows = rows.to(hidden.device, torch.int64, non_blocking=not hidden.is_cpu).contiguous()
-        check_rows(rows, targets, weights, len(weight))
 
-    with torch.autocast(hidden.device.type, enabled=False):
-        return WeightedCrossEntropy.apply(module, rows, targets[rows], weights[rows], *factors)
+    targets, weights = targets.flatten(), token_weights.flatten().float()
+    needed = [factor.requires_grad and torch.is_grad_enabled() for factor in factors]
+    if torch.compiler.is_compiling():
+        return traced_loss(factors, targets, weights, rows, needed, backend)[0]
+    module = load_backend("loss", backend, hidden.device)
+    return WeightedCrossEntropy.apply(module, needed, rows, targets, weights, *factors)
+
+
+def _as_rows(features: Tensor) -> Tensor:
+    return features if features.ndim == 2 else features.reshape(-1, features.shape[-1])
 
 
 def _check_head(hidden: Tensor, weight: Tensor) -> None:

@@ -1,39 +1,81 @@
 """Finding and checking the weighted rows, with as few host synchronisations as possible."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 
-def find_rows(targets: Tensor, weights: Tensor, vocab: int) -> Tensor:
-    """The flat positions of non-zero weight. One synchronisation."""
+class WeightedRows:
+    """The rows that the loss covers. Finding them takes one synchronisation, and being told none."""
+
+    def __init__(self, index: Tensor | None, targets: Tensor, weights: Tensor, vocab: int) -> None:
+        self._targets, self._weights, self._vocab = targets.long(), weights, vocab
+        self._is_checked = index is None
+        if index is None:
+            index = _find(self._targets, weights, vocab)
+        elif len(index) > len(weights):
+            raise ValueError(f"rows has {len(index)} entries, but there are only {len(weights)} positions")
+        self.index = index.to(weights.device, torch.int64, non_blocking=not weights.is_cpu).contiguous()
+        if weights.is_cpu:
+            self.check()
+
+    def __len__(self) -> int:
+        return self.index.shape[0]
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return self._weights.index_select(0, self.index)
+
+    @cached_property
+    def ignored(self) -> Tensor:
+        """The caller may list rows of weight 0, whose states and targets can be anything."""
+        return self.weights == 0
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """Ask late: a GPU should be busy before the host queues the checks."""
+        self.check()
+        return self._targets.index_select(0, self.index).masked_fill_(self.ignored, 0)
+
+    def check(self) -> None:
+        """On a GPU a failure is a device assertion, so nothing waits."""
+        if self._is_checked:
+            return
+        self._is_checked = True
+        index, positions, weighted = self.index, len(self._weights), self._weights != 0
+        # A GPU has asserted this already, in gathering the rows.
+        if index.is_cpu and ((index < 0) | (index >= positions)).any():
+            raise ValueError(f"rows must lie in [0, {positions})")
+
+        listed = torch.zeros_like(weighted).index_fill_(0, index, True)
+        _require(listed.sum() == len(index), "rows lists a position twice")
+        _require((listed >= weighted).all(), "rows leaves out a position whose weight is not 0")
+
+        bad = _bad_targets(self._targets, weighted, self._vocab)
+        if bad.is_cpu and bad.any():
+            raise _target_error(self._targets, bad, self._vocab)
+        _require(~bad.any(), f"a weighted target is outside the vocabulary of {self._vocab}")
+
+
+def equal_chunks(count: int, most: int) -> list[slice]:
+    """The fewest of at most `most` rows. They are whole tiles of a matrix product where that fits."""
+    chunks = max(1, -(-count // most))
+    size = min(most, 128 * max(1, -(-count // (128 * chunks))))
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _find(targets: Tensor, weights: Tensor, vocab: int) -> Tensor:
     weighted = weights != 0
     bad = _bad_targets(targets, weighted, vocab)
-    count, bad_count = torch.stack([weighted.sum(), bad.sum()]).tolist()
+    count, bad_count = torch.stack([weighted, bad]).sum(1).tolist()
     if bad_count:
         raise _target_error(targets, bad, vocab)
     return torch.nonzero_static(weighted, size=count).flatten()
 
 
-def check_rows(rows: Tensor, targets: Tensor, weights: Tensor, vocab: int) -> None:
-    """Check the caller's rows. On a GPU a failure is a device assertion, so nothing waits."""
-    positions = len(weights)
-    if len(rows) > positions:
-        raise ValueError(f"rows has {len(rows)} entries, but there are only {positions} positions")
-    _require(((rows >= 0) & (rows < positions)).all(), f"rows must lie in [0, {positions})")
-
-    weighted = weights != 0
-    listed = torch.zeros_like(weighted).index_fill_(0, rows, True)
-    _require(listed.sum() == len(rows), "rows lists a position twice")
-    _require((listed | ~weighted).all(), "rows leaves out a position whose weight is not 0")
-
-    bad = _bad_targets(targets, weighted, vocab)
-    if bad.is_cpu and bad.any():
-        raise _target_error(targets, bad, vocab)
-    _require(~bad.any(), f"a weighted target is outside the vocabulary of {vocab}")
-
-
 def _bad_targets(targets: Tensor, weighted: Tensor, vocab: int) -> Tensor:
-    return weighted & ((targets < 0) | (targets >= vocab))
+    return weighted & (targets.clamp(0, vocab - 1) != targets)
 
 
 def _target_error(targets: Tensor, bad: Tensor, vocab: int) -> ValueError:

@@ -1,19 +1,70 @@
 """The loss's row-wise steps in PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from monet_kernels.loss.sweep import GAIN, LOWEST_SHIFT
 
-def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor, grad: Tensor | None) -> Tensor:
+OVERWRITES_LOGITS = True
+"""A slab's `terms` may be its logits."""
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
     """Each row's loss. Writes `scales * (softmax - onehot)` to `grad`, and destroys `logits`."""
     targets, scales = targets[:, None], scales[:, None]
     logits -= logits.amax(1, keepdim=True)
     target_logits = logits.gather(1, targets)
     partition = logits.exp_().sum(1, keepdim=True)
-    if grad is not None:
-        logits.mul_(scales / partition).scatter_add_(1, targets, -scales)
-        grad.copy_(logits)
+    grad.copy_(logits.mul_(scales / partition).scatter_add_(1, targets, -scales))
     return (partition.log() - target_logits).squeeze(1)
+
+
+def exponentiate(
+    logits: Tensor,
+    start: int,
+    targets: Tensor,
+    running: Tensor,
+    sums: Sequence[Tensor],
+    terms: Tensor | None,
+) -> None:
+    """Take in the slab of `logits` that begins at the column `start`, and destroy it.
+
+    Updates `running`, writes the slab's `terms`, and rescales `sums` where a row's shift moves.
+    """
+    shift, partition, target_logit = running.split(1, 1)
+    if start == 0:
+        shift.fill_(LOWEST_SHIFT)
+        partition.zero_()
+    wanted = targets[:, None] - start
+    column = wanted.clamp(0, logits.shape[1] - 1)
+    is_here, picked = column == wanted, logits.gather(1, column)
+    target_logit.copy_(picked.where(is_here, target_logit))
+    logits.scatter_(1, column, picked.masked_fill_(is_here, -torch.inf))
+
+    peak = torch.maximum(shift, logits.amax(1, keepdim=True))
+    factor = (shift - peak).exp_()
+    shift.copy_(peak)
+    partition.mul_(factor).add_(logits.sub_(peak).exp_().sum(1, keepdim=True))
+    if terms is not None:
+        torch.mul(logits, GAIN, out=terms)
+    for each in sums if start else ():
+        each.mul_(factor)
+
+
+def finish(
+    running: Tensor, targets: Tensor, weights: Tensor, losses: Tensor, sums: Tensor | None, matrix: Tensor
+) -> None:
+    """After the last slab: write `losses`, and turn `sums` into the gradient of `matrix`'s features."""
+    shift, partition, target_logit = running.unbind(1)
+    partition, ignored = partition.clamp(min=1), weights == 0
+    log_odds = partition.log() + (shift - target_logit)
+    losses.copy_(F.softplus(log_odds).masked_fill_(ignored, 0))
+    if sums is not None:
+        sums.div_(GAIN * partition[:, None]).sub_(matrix[targets])
+        sums.mul_((weights * log_odds.sigmoid())[:, None]).masked_fill_(ignored[:, None], 0)
 
 
 def scale_rows(source: Tensor, scale: Tensor, out: Tensor, rows: Tensor | None) -> None:

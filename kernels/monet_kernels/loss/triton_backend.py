@@ -1,14 +1,169 @@
 """The loss's row-wise steps in Triton. The matrix products stay with the vendor's library."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from monet_kernels.loss import sweep
+
 INTERPRETED = triton.knobs.runtime.interpret
 
 TILE_ELEMENTS = 4096
 NUM_WARPS = 8
+OVERWRITES_LOGITS = False
+"""A slab may have to be read again."""
+
+_GAIN, _LOWEST_SHIFT = tl.constexpr(sweep.GAIN), tl.constexpr(sweep.LOWEST_SHIFT)
+
+
+@triton.jit
+def _other_logits(row_logits: tl.tensor, columns: tl.tensor, target: tl.tensor, width: int) -> tl.tensor:
+    tile = tl.load(row_logits + columns, mask=columns < width, other=float("-inf"))
+    return tl.where(columns == target, float("-inf"), tile)
+
+
+@triton.jit
+def _write_terms(
+    row_logits: tl.tensor,
+    row_terms: tl.tensor,
+    in_rows: tl.tensor,
+    target: tl.tensor,
+    shift: tl.tensor,
+    width: int,
+    HEADROOM: tl.constexpr,
+    WITH_TERMS: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's sum and its largest logit. The loop has no reduction, so no thread waits for another."""
+    total = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
+    peak = tl.full([BLOCK_R, BLOCK_C], float("-inf"), tl.float32)
+    for first in range(0, width, BLOCK_C):
+        columns = first + tl.arange(0, BLOCK_C)[None, :]
+        tile = _other_logits(row_logits, columns, target, width)
+        peak = tl.maximum(peak, tile)
+        tile -= shift[:, None]
+        tile = tl.exp(tl.where(tile > HEADROOM, HEADROOM, tile))  # tl.minimum would hide a NaN
+        total += tile
+        if WITH_TERMS:
+            rounded = (tile * _GAIN).to(row_terms.dtype.element_ty)
+            tl.store(row_terms + columns, rounded, mask=in_rows[:, None] & (columns < width))
+    return tl.sum(total, 1), tl.max(peak, 1)
+
+
+@triton.jit
+def _rescale(
+    sums: tl.tensor, rows: tl.tensor, moved: tl.tensor, factor: tl.tensor, width: int, BLOCK_C: tl.constexpr
+) -> None:
+    for first in range(0, width, BLOCK_C):
+        columns = first + tl.arange(0, BLOCK_C)[None, :]
+        place, present = sums + rows[:, None] * width + columns, moved[:, None] & (columns < width)
+        tl.store(place, tl.load(place, mask=present, other=0.0) * factor[:, None], mask=present)
+
+
+@triton.jit(do_not_specialize=["count", "start"], do_not_specialize_on_alignment=["targets"])
+def exponentiate_kernel(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    running: tl.tensor,
+    terms: tl.tensor,
+    sums: tl.tensor,
+    more_sums: tl.tensor,
+    count: int,
+    start: int,
+    width: int,
+    sums_width: int,
+    more_sums_width: int,
+    HEADROOM: tl.constexpr,
+    WITH_TERMS: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """Reads BLOCK_R rows of a slab once, unless a logit is more than HEADROOM above its row's shift."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
+    in_rows = rows < count
+    # Rows past the end read the last row, which keeps their arithmetic finite, and store nothing.
+    rows = tl.minimum(rows, count - 1)
+    row_logits, row_terms = logits + rows[:, None] * width, terms + rows[:, None] * width
+    state = running + 3 * rows
+    column = (tl.load(targets + rows) - start).to(tl.int32)
+    target = column[:, None]
+
+    if start == 0:
+        first_tile = _other_logits(row_logits, tl.arange(0, BLOCK_C)[None, :], target, width)
+        shift = tl.maximum(tl.max(first_tile, 1), _LOWEST_SHIFT)
+        partition = tl.zeros([BLOCK_R], tl.float32)
+    else:
+        shift = tl.load(state)
+        partition = tl.load(state + 1)
+    total, peak = _write_terms(
+        row_logits, row_terms, in_rows, target, shift, width, HEADROOM, WITH_TERMS, BLOCK_R, BLOCK_C
+    )
+
+    moved = in_rows & (peak - shift > HEADROOM)
+    if tl.max(moved.to(tl.int32), 0) > 0:
+        new_shift = tl.where(moved, peak, shift)
+        factor = tl.exp(shift - new_shift)
+        shift = new_shift
+        partition *= factor
+        total, peak = _write_terms(
+            row_logits, row_terms, in_rows, target, shift, width, HEADROOM, WITH_TERMS, BLOCK_R, BLOCK_C
+        )
+        if start > 0:
+            _rescale(sums, rows, moved, factor, sums_width, BLOCK_C)
+            _rescale(more_sums, rows, moved, factor, more_sums_width, BLOCK_C)
+
+    tl.debug_barrier()  # every thread has read the state that one of them now replaces
+    tl.store(state, shift, mask=in_rows)
+    tl.store(state + 1, partition + total, mask=in_rows)
+    is_here = in_rows & (column >= 0) & (column < width)
+    tl.store(state + 2, tl.load(logits + rows * width + column, mask=is_here), mask=is_here)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["targets", "weights", "losses"])
+def finish_kernel(
+    running: tl.tensor,
+    targets: tl.tensor,
+    weights: tl.tensor,
+    losses: tl.tensor,
+    sums: tl.tensor,
+    matrix: tl.tensor,
+    count: int,
+    width: int,
+    row_stride: int,
+    column_stride: int,
+    WITH_SUMS: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """After the last slab: the losses of BLOCK_R rows, and their gradients in place of their sums."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
+    in_rows = rows < count
+    rows = tl.minimum(rows, count - 1)
+    state, weight = running + 3 * rows, tl.load(weights + rows)
+    partition = tl.load(state + 1)
+    partition = tl.where(partition == 0, 1.0, partition)
+    log_odds = tl.log(partition) + (tl.load(state) - tl.load(state + 2))
+
+    # softplus, with log(1 + small) corrected for the rounding of the sum. The interpreter has no log1p.
+    small = tl.exp(-tl.abs(log_odds))
+    whole = 1 + small
+    loss = tl.where(log_odds > 0, log_odds, 0.0) + (tl.log(whole) + (small - (whole - 1)) / whole)
+    tl.store(losses + rows, tl.where(weight == 0, 0.0, loss), mask=in_rows)
+
+    if WITH_SUMS:
+        share = (weight * tl.where(log_odds > 0, 1.0, small) / whole)[:, None]
+        to_mean = (1 / (_GAIN * partition))[:, None]
+        target_row = matrix + tl.load(targets + rows)[:, None] * row_stride
+        for first in range(0, width, BLOCK_C):
+            columns = first + tl.arange(0, BLOCK_C)[None, :]
+            place, present = sums + rows[:, None] * width + columns, in_rows[:, None] & (columns < width)
+            own = tl.load(target_row + columns.to(tl.int64) * column_stride, mask=present, other=0.0)
+            grad = share * (tl.load(place, mask=present, other=0.0) * to_mean - own.to(tl.float32))
+            tl.store(place, tl.where(weight[:, None] == 0, 0.0, grad), mask=present)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["targets", "scales"])
@@ -20,7 +175,6 @@ def cross_entropy_kernel(
     grad: tl.tensor,
     count: int,
     vocab: int,
-    WITH_GRAD: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
@@ -44,18 +198,17 @@ def cross_entropy_kernel(
         target_logit = tl.where(columns == target, tile, target_logit)
     tl.store(losses + rows, tl.log(partition) + (peak - tl.sum(target_logit, 1)), mask=in_rows)
 
-    if WITH_GRAD:
-        scale = tl.load(scales + rows)[:, None]
-        share = scale / partition[:, None]
-        for start in range(0, vocab, BLOCK_C):
-            columns = start + tl.arange(0, BLOCK_C)[None, :]
-            present = in_rows[:, None] & (columns < vocab)
-            tile = tl.load(logits + row_starts + columns, mask=present, other=float("-inf"))
-            tile = tl.exp(tile - peak[:, None]) * share - tl.where(columns == target, scale, 0.0)
-            tl.store(grad + row_starts + columns, tile.to(grad.dtype.element_ty), mask=present)
+    scale = tl.load(scales + rows)[:, None]
+    share = scale / partition[:, None]
+    for start in range(0, vocab, BLOCK_C):
+        columns = start + tl.arange(0, BLOCK_C)[None, :]
+        present = in_rows[:, None] & (columns < vocab)
+        tile = tl.load(logits + row_starts + columns, mask=present, other=float("-inf"))
+        tile = tl.exp(tile - peak[:, None]) * share - tl.where(columns == target, scale, 0.0)
+        tl.store(grad + row_starts + columns, tile.to(grad.dtype.element_ty), mask=present)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["scale", "out_rows"])
 def scale_rows_kernel(
     source: tl.tensor,
     scale: tl.tensor,
@@ -80,11 +233,64 @@ def scale_rows_kernel(
 
 def tile_for(width: int) -> dict[str, int]:
     """Narrow rows share a program. The tile never depends on the row count, so nothing recompiles."""
-    columns = min(TILE_ELEMENTS, max(64, triton.next_power_of_2(width)))
+    columns = min(TILE_ELEMENTS, max(64, 1 << (width - 1).bit_length()))
     return {"BLOCK_R": TILE_ELEMENTS // columns, "BLOCK_C": columns}
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor, grad: Tensor | None) -> Tensor:
+def exponentiate(
+    logits: Tensor,
+    start: int,
+    targets: Tensor,
+    running: Tensor,
+    sums: Sequence[Tensor],
+    terms: Tensor | None,
+) -> None:
+    count, width = logits.shape
+    tile = tile_for(width)
+    first, second = (*sums, running, running)[:2]
+    with torch.cuda.device_of(logits):
+        exponentiate_kernel[(triton.cdiv(count, tile["BLOCK_R"]),)](
+            logits,
+            targets,
+            running,
+            logits if terms is None else terms,
+            first,
+            second,
+            count,
+            start,
+            width,
+            *(0 if each is running else each.shape[1] for each in (first, second)),
+            # e^3 times the gain just fits fp16. Much more than 20 would cost fp32 digits of the loss.
+            HEADROOM=3.0 if terms is not None and terms.dtype == torch.float16 else 20.0,
+            WITH_TERMS=terms is not None,
+            num_warps=NUM_WARPS,
+            **tile,
+        )
+
+
+def finish(
+    running: Tensor, targets: Tensor, weights: Tensor, losses: Tensor, sums: Tensor | None, matrix: Tensor
+) -> None:
+    count, width = running.shape[0], matrix.shape[1]
+    tile = tile_for(width)
+    with torch.cuda.device_of(running):
+        finish_kernel[(triton.cdiv(count, tile["BLOCK_R"]),)](
+            running,
+            targets,
+            weights,
+            losses,
+            running if sums is None else sums,
+            matrix,
+            count,
+            width,
+            *matrix.stride(),
+            WITH_SUMS=sums is not None,
+            num_warps=NUM_WARPS,
+            **tile,
+        )
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
     count, vocab = logits.shape
     losses = logits.new_empty(count)
     tile = tile_for(vocab)
@@ -94,10 +300,9 @@ def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor, grad: Tensor 
             targets,
             scales,
             losses,
-            logits if grad is None else grad,
+            grad,
             count,
             vocab,
-            WITH_GRAD=grad is not None,
             num_warps=NUM_WARPS,
             **tile,
         )

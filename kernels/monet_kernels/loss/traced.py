@@ -1,0 +1,68 @@
+"""The loss as a registered op, for torch.compile. Eager calls go around it, which costs the host less."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from monet_kernels._dispatch import Backend, load_backend
+from monet_kernels.loss.function import evaluate, placed
+
+
+@torch.library.custom_op("monet_kernels::masked_diffusion_loss", mutates_args=())
+def traced_loss(
+    factors: Sequence[Tensor],
+    targets: Tensor,
+    weights: Tensor,
+    rows: Tensor | None,
+    needed: Sequence[bool],
+    backend: str,
+) -> list[Tensor]:
+    """The loss, the gradient of `weights`, a unit, and in that unit the fp32 gradients that are needed.
+
+    They cover all positions, so that no shape depends on how many are weighted.
+    """
+    module = load_backend("loss", cast(Backend, backend), weights.device)
+    loss, rows, losses, grads, unit = evaluate(module, needed, rows, targets, weights, factors)
+    one = weights.new_ones(())
+    results = [
+        loss,
+        weights.new_zeros(weights.shape).index_copy_(0, rows, losses),
+        one if unit is None else unit,
+    ]
+    for number, (factor, grad) in enumerate(zip(factors, grads, strict=True)):
+        if grad is not None:
+            is_whole = number % 2 and len(rows)
+            results.append(grad if is_whole else placed(module, grad, one, rows, factor.shape, grad.dtype))
+    return results
+
+
+@traced_loss.register_fake
+def _(
+    factors: Sequence[Tensor],
+    targets: Tensor,
+    weights: Tensor,
+    rows: Tensor | None,
+    needed: Sequence[bool],
+    backend: str,
+) -> list[Tensor]:
+    shapes = [(), weights.shape, (), *(factor.shape for factor in compress(factors, needed))]
+    return [weights.new_empty(shape) for shape in shapes]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.dtype, ctx.needed = inputs[0][0].dtype, inputs[4]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:])
+
+
+def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
+    upstream, (losses, unit, *unscaled) = upstreams[0], ctx.saved_tensors
+    grads = [(unscaled.pop(0) * (upstream * unit)).to(ctx.dtype) if wanted else None for wanted in ctx.needed]
+    return grads, None, upstream * losses, None, None, None
+
+
+traced_loss.register_autograd(_backward, setup_context=_save)

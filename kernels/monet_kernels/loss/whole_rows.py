@@ -1,0 +1,69 @@
+"""The loss when a matrix needs a gradient: chunks of whole rows of logits, each read twice.
+
+That gradient sums over the rows, so a row's softmax must be complete before it is multiplied out.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from monet_kernels.loss.matmul import accumulator, logits_into, matmul_into
+from monet_kernels.loss.rows import WeightedRows, equal_chunks
+
+# Bytes of fp32 logits in a chunk. Each chunk reads the whole head, so a GPU wants large ones.
+CHUNK_BYTES = {"cpu": 2**27, "gpu": 2**30}
+
+# The logit gradient is scaled to this size before it is rounded to 16 bits. In fp16, a weight
+# times a probability would otherwise underflow.
+_GRADIENT_RANGE = 2.0**14
+
+
+def by_whole_rows(
+    backend: ModuleType, rows: WeightedRows, factors: Sequence[Tensor], needed: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None], Tensor]:
+    """Each row's loss, the fp32 gradients that are needed, and the unit that these are in."""
+    features, matrices = factors[::2], factors[1::2]
+    (vocab, _), dtype = matrices[0].shape, matrices[0].dtype
+    chunks = _chunks(len(rows), vocab, rows.index.device)
+    logits_buffer = rows.index.new_empty(chunks[0].stop, vocab, dtype=torch.float32)
+
+    for chunk in chunks:
+        index, ignored = rows.index[chunk], rows.ignored[chunk, None]
+        inputs = [source.index_select(0, index).masked_fill_(ignored, 0) for source in features]
+        logits = logits_buffer[: chunk.stop - chunk.start]
+        logits_into(logits, inputs, matrices)
+        if chunk.start == 0:  # only now, so that the device is already busy
+            targets, weights = rows.targets, rows.weights
+            largest = weights.abs().amax()
+            largest = torch.where(largest > 0, largest, 1.0)
+            scales = weights / largest * _GRADIENT_RANGE
+            losses = torch.empty_like(weights)
+            grad_buffer = logits_buffer if dtype == torch.float32 else torch.empty_like(logits, dtype=dtype)
+            grads = [
+                accumulator(len(factor) if number % 2 else len(rows), factor) if wanted else None
+                for number, (factor, wanted) in enumerate(zip(factors, needed, strict=True))
+            ]
+
+        grad = grad_buffer[: len(logits)]
+        losses[chunk] = backend.cross_entropy(logits, targets[chunk], scales[chunk], grad)
+        for source, matrix, feature_grad, matrix_grad in zip(
+            inputs, matrices, grads[::2], grads[1::2], strict=True
+        ):
+            if feature_grad is not None:
+                matmul_into(feature_grad[chunk], grad, matrix)
+            if matrix_grad is not None:
+                matmul_into(matrix_grad, grad.T, source, add=chunk.start > 0)
+    return losses.masked_fill_(rows.ignored, 0), grads, largest / _GRADIENT_RANGE
+
+
+def whole_rows_bytes(rows: int, head: Tensor, device: torch.device) -> int:
+    """A chunk, and its rows' states."""
+    vocab, width = head.shape
+    logit_bytes = 4 + head.itemsize * (head.dtype != torch.float32)
+    return _chunks(rows, vocab, device)[0].stop * (vocab * logit_bytes + width * head.itemsize)
+
+
+def _chunks(count: int, vocab: int, device: torch.device) -> list[slice]:
+    return equal_chunks(count, max(1, CHUNK_BYTES["cpu" if device.type == "cpu" else "gpu"] // (4 * vocab)))
