@@ -2,8 +2,9 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INDEX_DTYPES = (torch.int64, torch.int32)
 
 
-def load_backend(op: str, backend: Backend, device: torch.device) -> ModuleType:
+def load_backend(op: str, backend: str, device: torch.device) -> ModuleType:
     """`op`'s backend for `device`."""
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'torch' or 'triton', got {backend!r}")
@@ -41,9 +42,25 @@ def _imported(op: str, backend: str) -> ModuleType:
     return importlib.import_module(f"monet_kernels.{op}.{backend}_backend")
 
 
+def registered(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function an op that torch.compile keeps whole. Eager calls go around it, to spare the host.
+
+    The ops read values and addresses on the host, which a CUDA graph would not repeat.
+    """
+    return torch.library.custom_op(
+        f"monet_kernels::{name}", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+    )
+
+
 def check_dtype(name: str, value: object, allowed: tuple[torch.dtype, ...]) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in allowed:
         names = ", ".join(str(dtype).removeprefix("torch.") for dtype in allowed)
         raise TypeError(f"{name} must have one of the dtypes {names}, got {value.dtype}")
+
+
+def check_vector(name: str, positions: Tensor) -> None:
+    check_dtype(name, positions, INDEX_DTYPES)
+    if positions.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, got shape {list(positions.shape)}")

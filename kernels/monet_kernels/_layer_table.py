@@ -4,6 +4,7 @@ They are separate allocations, so a kernel gets a table of their distances from 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,17 +22,21 @@ def layer_start(
     return first_layer + distance
 
 
-def distances_of(layers: Sequence[Tensor]) -> Tensor:
-    first = layers[0]
-    elements = [(layer.data_ptr() - first.data_ptr()) // first.itemsize for layer in layers]
-    return torch.tensor(elements, dtype=torch.int64, device="cpu").to(first.device, non_blocking=True)
+class LayerTable(NamedTuple):
+    distances: Tensor
+    """In elements, on the host."""
+    is_aligned: bool
 
 
-def are_aligned(layers: Sequence[Tensor]) -> bool:
-    return all(layer.data_ptr() % (8 * layer.itemsize) == 0 for layer in layers)
+def table_of(layers: Sequence[Tensor]) -> LayerTable:
+    first, itemsize = layers[0].data_ptr(), layers[0].itemsize
+    elements = [(layer.data_ptr() - first) // itemsize for layer in layers]
+    is_aligned = not any(distance % 8 for distance in elements)
+    return LayerTable(torch.tensor(elements, dtype=torch.int64, device="cpu"), is_aligned)
 
 
 def evenly_strided(layers: Sequence[Tensor]) -> Sequence[Tensor]:
-    if all(layer.stride() == (layers[0].stride(0), 1) for layer in layers):
+    strides = (layers[0].stride(0), 1)
+    if all(layer.stride() == strides for layer in layers):
         return layers
     return [layer.contiguous() for layer in layers]

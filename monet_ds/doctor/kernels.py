@@ -24,9 +24,13 @@ def _loss(inputs: Sequence[Tensor], backend: Kernels | None) -> Tensor:
     hidden, head = inputs
     positions = torch.arange(len(hidden), device=hidden.device)
     targets, weights = 37 * positions % len(head), (positions % 3).float()
-    if backend:
-        return masked_diffusion_loss(hidden, head, targets, weights, backend=backend)
-    return (F.cross_entropy(hidden @ head.T, targets, reduction="none") * weights).sum()
+
+    def under(head: Tensor) -> Tensor:
+        if backend:
+            return masked_diffusion_loss(hidden, head, targets, weights, backend=backend)
+        return (F.cross_entropy(hidden @ head.T, targets, reduction="none") * weights).sum()
+
+    return under(head) + under(head.detach())  # a frozen head has kernels of its own
 
 
 def _pool(inputs: Sequence[Tensor], backend: Kernels | None) -> Tensor:

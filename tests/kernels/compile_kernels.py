@@ -1,80 +1,95 @@
-"""Compiles every kernel for the architecture on the command line, and prints their names.
+"""Compiles what the ops launch at the 8B models' shapes, and prints what the compiler made of it as JSON.
 
 A script, because a process that has turned on Triton's interpreter cannot compile.
+Usage: python -m tests.kernels.compile_kernels CAPABILITY DTYPE...
 """
 
-import itertools
+import json
+import math
+import re
+import subprocess
 import sys
+import tempfile
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from monet_kernels.align import triton_backend as align
-from monet_kernels.loss import triton_backend as loss
-from monet_kernels.pool import triton_backend as pool
+from tests.kernels import dry_run
+from tests.kernels.dry_run import LLADA_VOCAB, QWEN_VOCAB, WIDTH, empty
 
-
-def variants(dtype, flag):
-    """(kernel, argument types in order, constants, warps) at the shapes of an 8B model."""
-    data, index = f"*{dtype}", "*i64"
-    yield (
-        pool.pool_kernel,
-        [data, index, index, index, data, "i32", "i32", "i32", "i32"],
-        {"ALIGNED": flag, **pool.FORWARD_TILE},
-        pool.NUM_WARPS,
-    )
-    yield (
-        pool.spread_kernel,
-        [data, index, index, index, "*fp32", data, index, "i32", "i32"],
-        {"ALIGNED": flag, **pool.BACKWARD_TILE},
-        pool.NUM_WARPS,
-    )
-    yield (
-        align.moments_kernel,
-        [data, index, index, data, "*fp32", "i32", "i32", "i32"],
-        {"ALIGNED": flag, **align.TILE},
-        align.NUM_WARPS,
-    )
-    yield (
-        align.blend_kernel,
-        [data, index, data, "*fp32", "*fp32", data, "i32", "i32"],
-        align.TILE,
-        align.NUM_WARPS,
-    )
-    yield (
-        loss.cross_entropy_kernel,
-        ["*fp32", index, "*fp32", "*fp32", data, "i32", "i32"],
-        {"WITH_GRAD": flag, **loss.tile_for(151_936)},
-        loss.NUM_WARPS,
-    )
-    yield (
-        loss.scale_rows_kernel,
-        ["*fp32", "*fp32", data, index, "i32", "i32"],
-        {"SCATTER": flag, **loss.tile_for(4096 if flag else 128)},
-        loss.NUM_WARPS,
-    )
+_TILE_ACCESS = re.compile(r"tt\.(load|store) .*: tensor<([\dx]+)x!tt\.ptr<b?f(\d+)>")
+_SMALLEST_TILE = 512
 
 
-def compile_variant(kernel, types, constants, warps, capability):
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    unaligned = {"latent_size", *kernel.do_not_specialize, *kernel.do_not_specialize_on_alignment}
-    attributes = {
-        (number,): [["tt.divisibility", 16]]
-        for number, name in enumerate(kernel.arg_names[: len(types)])
-        if name not in unaligned
+def run_ops(dtype, tokens, rows):
+    for vocab in (LLADA_VOCAB, QWEN_VOCAB):
+        head = empty(vocab, WIDTH, dtype=dtype)
+        dry_run.run_loss(tokens, rows, head, trains=False)
+        dry_run.run_loss(tokens, rows, head, rank=128)
+        dry_run.run_loss(tokens, rows, head.requires_grad_())
+    dry_run.run_pool(tokens, torch.arange(rows), torch.tensor(sorted({0, rows // 3, rows})), dtype)
+    dry_run.run_alignment(tokens, torch.arange(rows), dtype)
+
+
+def resources(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return {
+            name: int(size)
+            for name, size in re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True))
+        }
+
+
+def describe(kernel):
+    """`tile_bytes` is what a thread loads and stores of whole tiles, and `wide_bytes` what it moves 16 at a time."""
+    tile_bytes, threads = {"load": 0, "store": 0}, 32 * kernel.metadata.num_warps
+    for access, shape, bits in _TILE_ACCESS.findall(kernel.asm["ttgir"]):
+        if (elements := math.prod(map(int, shape.split("x")))) >= _SMALLEST_TILE:
+            tile_bytes[access] += elements * int(bits) // 8 // threads
+    wide_bytes = {
+        access: 16 * len(re.findall(rf"\b{name}\.global[.\w:]*\.(?:v4\.b32|v2\.b64)", kernel.asm["ptx"]))
+        for access, name in (("load", "ld"), ("store", "st"))
     }
-    source = ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_warps": warps})
+    used = resources(kernel.asm["cubin"])
+    return {
+        "name": kernel.name,
+        "architecture": re.search(r"\.target sm_(\d+)", kernel.asm["ptx"])[1],
+        "registers": used["REG"],
+        "spilled_bytes": used["STACK"] + used["LOCAL"],
+        "shared_bytes": kernel.metadata.shared + used["SHARED"],
+        "tile_bytes": tile_bytes,
+        "wide_bytes": wide_bytes,
+    }
+
+
+def main(capability, *dtypes):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled = {}
+
+    def compile_only(kernel, *arguments, **options):
+        result = kernel.run(*arguments, warmup=True, **options)
+        compiled[result.hash] = result
+
+    dtypes = [getattr(torch, name) for name in dtypes]
+    with dry_run.launching(compile_only):
+        for dtype in dtypes:
+            run_ops(dtype, 4096, 2048)
+        first = dict(compiled)
+        # Triton specialises on 1, on multiples of 16, and on the alignment of a pointer.
+        for tokens, rows in ((1, 1), (333, 17), (16_384, 16_001)):
+            run_ops(dtypes[0], tokens, rows)
+    recompiled = [kernel.name for key, kernel in compiled.items() if key not in first]
+    print(json.dumps({"kernels": list(map(describe, first.values())), "recompiled": recompiled}))
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    for dtype, flag in itertools.product(["fp32", "bf16", "fp16"], [True, False]):
-        for variant in variants(dtype, flag):
-            compiled = compile_variant(*variant, capability)
-            assert compiled.asm["cubin"]
-            assert f".target sm_{capability}" in compiled.asm["ptx"]
-            if flag:
-                assert "ld.global.v4" in compiled.asm["ptx"], f"{compiled.name} has no 16-byte loads"
-            print(compiled.name)
+    main(*sys.argv[1:])

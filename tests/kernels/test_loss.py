@@ -23,6 +23,7 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 @pytest.fixture
 def three_row_chunks(monkeypatch):
     monkeypatch.setattr(whole_rows, "CHUNK_BYTES", dict.fromkeys(whole_rows.CHUNK_BYTES, 3 * 4 * 131))
+    monkeypatch.setattr(sweep, "SLABS", dict.fromkeys(sweep.SLABS, (3, 131)))
 
 
 def problem(shape=(2, 9), width=24, vocab=131, dtype=torch.float32, seed=0):
@@ -41,7 +42,7 @@ def reference(logits, targets, weights):
     return (losses * weights.flatten().double()).sum()
 
 
-def check(leaves, fused, exact, upstream=0.37):
+def check(leaves, fused, exact, upstream=0.37, rounding=None):
     """Compare `fused` on the leaves with `exact` on their float64 copies."""
     doubles = [as_float64_leaf(leaf) for leaf in leaves]
     loss, expected = fused(*leaves), exact(*doubles)
@@ -51,7 +52,7 @@ def check(leaves, fused, exact, upstream=0.37):
     for leaf, grad, wanted in zip(
         leaves, grads, torch.autograd.grad(expected * upstream, doubles), strict=True
     ):
-        assert_near(grad, wanted, 1.5 * ROUNDING[leaf.dtype], f"gradient of {list(leaf.shape)}")
+        assert_near(grad, wanted, rounding or 1.5 * ROUNDING[leaf.dtype], f"gradient of {list(leaf.shape)}")
 
 
 def check_plain(hidden, head, targets, weights, backend, upstream=0.37, **options):

@@ -73,6 +73,7 @@ def train(config):
 loading = []
 observe(distributed.Sharder, "shard", lambda: note_whole_elements("whole_in_loading", loading))
 observe(triton_loss, "cross_entropy", lambda: notes.update(triton_loss=1))
+observe(triton_loss, "exponentiate", lambda: notes.update(triton_loss=1))
 observe(triton_align, "blend", lambda: notes.update(triton_align=1))
 observe(triton_pool, "pool", lambda: notes.update(triton_pool=1))
 

@@ -5,18 +5,35 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from monet_kernels._transfer import upload
+from monet_kernels.align.function import SHORTEST_SQUARED
+from monet_kernels.align.positions import Positions
 
-def moments(layers: Sequence[Tensor], index: Tensor, targets: Tensor) -> Tensor:
-    """[3, layers, N] in fp32: each state times its target, times itself, and the target times itself."""
-    out = targets.new_empty(3, *targets.shape[:2], dtype=torch.float32)
+
+def compare(
+    layers: Sequence[Tensor], positions: Positions, targets: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss's terms [layers, N], their blends [layers, N, 2], and the `lookup` that `blend` takes.
+
+    A state's gradient is a blend of itself and its target.
+    """
+    (index,) = upload([positions.index], targets.device)
+    moments = targets.new_empty(3, *targets.shape[:2], dtype=torch.float32)
     for number, layer in enumerate(layers):
-        state, target = layer[index].float(), targets[number].float()
+        state, target = layer.index_select(0, index).float(), targets[number].float()
         for row, (left, right) in enumerate(((state, target), (state, state), (target, target))):
-            torch.sum(left * right, 1, out=out[row, number])
-    return out
+            torch.sum(left * right, 1, out=moments[row, number])
+
+    dot, state_squared, target_squared = moments
+    is_null = (state_squared < SHORTEST_SQUARED) | (target_squared < SHORTEST_SQUARED)
+    scale = (state_squared.rsqrt() * target_squared.rsqrt()).masked_fill(is_null, 0)
+    cosine, shares = dot * scale, weights.float() / len(layers)
+    blends = torch.stack([(cosine / state_squared).masked_fill(is_null, 0), -scale], 2) * shares[:, None]
+    return (1 - cosine) * shares, blends, index
 
 
-def blend(
-    layer: Tensor, index: Tensor, targets: Tensor, of_state: Tensor, of_target: Tensor, grad: Tensor
-) -> None:
-    grad[index] = (of_state[:, None] * layer[index] + of_target[:, None] * targets).to(grad.dtype)
+def blend(layer: Tensor, index: Tensor, targets: Tensor, blends: Tensor, upstream: Tensor) -> Tensor:
+    """One layer's whole gradient."""
+    of_state, of_target = (blends * upstream).split(1, 1)
+    blended = of_state * layer.index_select(0, index) + of_target * targets
+    return layer.new_zeros(layer.shape).index_copy_(0, index, blended.to(layer.dtype))

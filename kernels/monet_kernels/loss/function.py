@@ -39,7 +39,6 @@ def evaluate(
 ) -> Evaluated:
     rows, unit = WeightedRows(index, targets, weights, factors[1].shape[0]), None
     if not len(rows):
-        rows.check()
         losses = weights.new_empty(0)
         grads = [
             accumulator(0, each) if wanted else None for each, wanted in zip(factors, needed, strict=True)
@@ -48,6 +47,7 @@ def evaluate(
         losses, grads, unit = by_whole_rows(backend, rows, factors, needed)
     else:
         losses, grads = sweep(backend, rows, factors, needed)
+    rows.check()
     return Evaluated((rows.weights * losses).sum(), rows.index, losses, grads, unit)
 
 

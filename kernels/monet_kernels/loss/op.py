@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from monet_kernels._dispatch import FLOAT_DTYPES, INDEX_DTYPES, Backend, check_dtype, load_backend
+from monet_kernels._dispatch import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    Backend,
+    check_dtype,
+    check_vector,
+    load_backend,
+)
 from monet_kernels.loss.function import WeightedCrossEntropy
 from monet_kernels.loss.traced import traced_loss
 
@@ -44,9 +51,7 @@ def masked_diffusion_loss(
         reduced, expansion = (factor.to(weight.dtype) for factor in lora)
         factors += [_as_rows(reduced), expansion]
     if rows is not None:
-        check_dtype("rows", rows, INDEX_DTYPES)
-        if rows.ndim != 1:
-            raise ValueError(f"rows must have one dimension, got shape {list(rows.shape)}")
+        check_vector("rows", rows)
 
     targets, weights = targets.flatten(), token_weights.flatten().float()
     needed = [factor.requires_grad and torch.is_grad_enabled() for factor in factors]

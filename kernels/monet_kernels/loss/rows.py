@@ -5,6 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from monet_kernels._transfer import upload
+
 
 class WeightedRows:
     """The rows that the loss covers. Finding them takes one synchronisation, and being told none."""
@@ -16,7 +18,9 @@ class WeightedRows:
             index = _find(self._targets, weights, vocab)
         elif len(index) > len(weights):
             raise ValueError(f"rows has {len(index)} entries, but there are only {len(weights)} positions")
-        self.index = index.to(weights.device, torch.int64, non_blocking=not weights.is_cpu).contiguous()
+        if index.is_cpu and not weights.is_cpu:
+            (index,) = upload([index], weights.device)
+        self.index = index.to(weights.device, torch.int64).contiguous()
         if weights.is_cpu:
             self.check()
 
@@ -34,17 +38,16 @@ class WeightedRows:
 
     @cached_property
     def targets(self) -> Tensor:
-        """Ask late: a GPU should be busy before the host queues the checks."""
-        self.check()
-        return self._targets.index_select(0, self.index).masked_fill_(self.ignored, 0)
+        """Safe to read with, even before the check."""
+        return self._targets.index_select(0, self.index).clamp_(0, self._vocab - 1)
 
     def check(self) -> None:
-        """On a GPU a failure is a device assertion, so nothing waits."""
+        """On a GPU a failure is a device assertion, so nothing waits. Call it last, when the GPU is busy."""
         if self._is_checked:
             return
         self._is_checked = True
         index, positions, weighted = self.index, len(self._weights), self._weights != 0
-        # A GPU has asserted this already, in gathering the rows.
+        # A GPU has asserted this in gathering the rows.
         if index.is_cpu and ((index < 0) | (index >= positions)).any():
             raise ValueError(f"rows must lie in [0, {positions})")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from monet_kernels.loss.sweep import GAIN, LOWEST_SHIFT
 
 OVERWRITES_LOGITS = True
-"""A slab's `terms` may be its logits."""
+"""In fp32 a slab's `terms` are its logits, and have no gain."""
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def exponentiate(
     factor = (shift - peak).exp_()
     shift.copy_(peak)
     partition.mul_(factor).add_(logits.sub_(peak).exp_().sum(1, keepdim=True))
-    if terms is not None:
+    if terms is not None and terms.dtype != torch.float32:
         torch.mul(logits, GAIN, out=terms)
     for each in sums if start else ():
         each.mul_(factor)
@@ -63,7 +63,8 @@ def finish(
     log_odds = partition.log() + (shift - target_logit)
     losses.copy_(F.softplus(log_odds).masked_fill_(ignored, 0))
     if sums is not None:
-        sums.div_(GAIN * partition[:, None]).sub_(matrix[targets])
+        gain = 1 if matrix.dtype == torch.float32 else GAIN
+        sums.div_(gain * partition[:, None]).sub_(matrix.index_select(0, targets))
         sums.mul_((weights * log_odds.sigmoid())[:, None]).masked_fill_(ignored[:, None], 0)
 
 

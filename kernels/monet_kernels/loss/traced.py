@@ -1,17 +1,16 @@
-"""The loss as a registered op, for torch.compile. Eager calls go around it, which costs the host less."""
+"""The loss as a registered op, for torch.compile."""
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, cast
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from monet_kernels._dispatch import Backend, load_backend
+from monet_kernels._dispatch import load_backend, registered
 from monet_kernels.loss.function import evaluate, placed
 
 
-@torch.library.custom_op("monet_kernels::masked_diffusion_loss", mutates_args=())
+@registered("masked_diffusion_loss")
 def traced_loss(
     factors: Sequence[Tensor],
     targets: Tensor,
@@ -24,7 +23,7 @@ def traced_loss(
 
     They cover all positions, so that no shape depends on how many are weighted.
     """
-    module = load_backend("loss", cast(Backend, backend), weights.device)
+    module = load_backend("loss", backend, weights.device)
     loss, rows, losses, grads, unit = evaluate(module, needed, rows, targets, weights, factors)
     one = weights.new_ones(())
     results = [

@@ -156,7 +156,7 @@ def finish_kernel(
 
     if WITH_SUMS:
         share = (weight * tl.where(log_odds > 0, 1.0, small) / whole)[:, None]
-        to_mean = (1 / (_GAIN * partition))[:, None]
+        to_mean = (1 / (partition * _GAIN))[:, None]
         target_row = matrix + tl.load(targets + rows)[:, None] * row_stride
         for first in range(0, width, BLOCK_C):
             columns = first + tl.arange(0, BLOCK_C)[None, :]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,17 +12,11 @@ from monet_kernels._layers import check_within
 
 
 class SparseRows(NamedTuple):
-    """A CSR matrix: row r holds the entries `starts[r]:starts[r + 1]`."""
+    """A CSR matrix: row r holds the entries `starts[r]:starts[r + 1]`, each 1 over its divisor."""
 
     starts: Tensor
     columns: Tensor
-    values: Tensor
-
-    def row_of_entries(self) -> Tensor:
-        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
-
-    def to(self, device: torch.device) -> "SparseRows":
-        return SparseRows(*(part.to(device, non_blocking=True) for part in self))
+    divisors: Tensor
 
 
 @dataclass
@@ -34,43 +29,52 @@ class Bins:
     tokens: int
 
     def __post_init__(self) -> None:
-        index, offsets = self.index, self.offsets
-        if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != len(index):
-            ends = f"{int(offsets[0])} to {int(offsets[-1])}" if len(offsets) else "no offsets"
-            raise ValueError(f"offsets must run from 0 to len(index) = {len(index)}, got {ends}")
-        if len(empty := (offsets.diff() <= 0).nonzero()):
-            block = int(empty[0])
-            raise ValueError(
-                f"offsets must increase, since a block needs a position: block {block} is "
-                f"{int(offsets[block])}:{int(offsets[block + 1])}"
-            )
-        check_within(index, self.tokens)
+        offsets, entries = self.offsets.tolist(), self.index.shape[0]
+        if not offsets or offsets[0] != 0 or offsets[-1] != entries:
+            ends = f"{offsets[0]} to {offsets[-1]}" if offsets else "no offsets"
+            raise ValueError(f"offsets must run from 0 to len(index) = {entries}, got {ends}")
+        self._blocks = list(pairwise(offsets))
+        for block, (start, end) in enumerate(self._blocks):
+            if end <= start:
+                raise ValueError(
+                    f"offsets must increase, since a block needs a position: block {block} is {start}:{end}"
+                )
+        check_within(self.index, self.tokens)
 
     def __len__(self) -> int:
-        return (len(self.offsets) - 1) * self.latent_size
+        return len(self._blocks) * self.latent_size
 
-    @cached_property
+    @property
     def by_bin(self) -> SparseRows:
-        """[bins, tokens]. Bin j of n positions covers floor(j n / K) up to ceil((j + 1) n / K)."""
-        size = self.latent_size
-        lengths, slots = self.offsets.diff()[:, None], torch.arange(size, device="cpu")
-        first = slots * lengths // size
-        counts = (((slots + 1) * lengths + size - 1) // size - first).flatten()
-        first = (first + self.offsets[:-1, None]).flatten()
+        """[bins, tokens]."""
+        counts, bins, tokens = self._entries
+        return SparseRows(_starts(counts), tokens, counts.index_select(0, bins))
 
-        starts = _starts(counts)
-        bins = torch.repeat_interleave(counts)
-        entries = torch.arange(len(bins), device="cpu") + (first - starts[:-1])[bins]
-        return SparseRows(starts, self.index[entries], counts.float().reciprocal()[bins])
-
-    @cached_property
+    @property
     def by_token(self) -> SparseRows:
         """The transpose, so that backward needs no atomics where bins share a position."""
-        matrix = self.by_bin
-        order = matrix.columns.argsort(stable=True)
-        starts = _starts(torch.bincount(matrix.columns, minlength=self.tokens))
-        return SparseRows(starts, matrix.row_of_entries()[order], matrix.values[order])
+        counts, bins, tokens = self._entries
+        bins = bins.index_select(0, tokens.argsort(stable=True))
+        return SparseRows(_starts(tokens.bincount(minlength=self.tokens)), bins, counts.index_select(0, bins))
+
+    @cached_property
+    def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each bin's size, and each entry's bin and token.
+
+        Bin j of n positions covers floor(j n / K) up to ceil((j + 1) n / K).
+        """
+        size, sizes, skips, entries = self.latent_size, [], [], 0
+        for start, end in self._blocks:
+            for slot in range(size):
+                first, last = slot * (end - start) // size, -(-(slot + 1) * (end - start) // size)
+                sizes.append(last - first)
+                skips.append(start + first - entries)
+                entries += last - first
+        counts, shifts = torch.tensor([sizes, skips], device="cpu").unbind()
+        bins = torch.repeat_interleave(counts, output_size=entries)
+        places = torch.arange(entries, device="cpu").add_(shifts.index_select(0, bins))
+        return counts, bins, self.index.index_select(0, places)
 
 
 def _starts(counts: Tensor) -> Tensor:
-    return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    return torch.constant_pad_nd(counts, (1, 0)).cumsum_(0)

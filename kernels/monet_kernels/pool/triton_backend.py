@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from monet_kernels._layer_table import are_aligned, distances_of, evenly_strided, layer_start
+from monet_kernels._layer_table import evenly_strided, layer_start, table_of
+from monet_kernels._transfer import upload
 from monet_kernels.pool.bins import Bins
 
 INTERPRETED = triton.knobs.runtime.interpret
@@ -18,7 +19,7 @@ BACKWARD_TILE = {"BLOCK_T": 8, "BLOCK_D": 512}
 NUM_WARPS = 4
 
 
-@triton.jit(do_not_specialize=["bins"])
+@triton.jit(do_not_specialize=["bins"], do_not_specialize_on_alignment=["index", "offsets"])
 def pool_kernel(
     first_layer: tl.tensor,
     distances: tl.tensor,
@@ -62,13 +63,16 @@ def pool_kernel(
     tl.store(target, mean.to(out.dtype.element_ty), mask=in_width)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(
+    do_not_specialize=["tokens"],
+    do_not_specialize_on_alignment=["starts", "columns", "divisors", "grad_distances"],
+)
 def spread_kernel(
     first_source: tl.tensor,
     source_distances: tl.tensor,
     starts: tl.tensor,
     columns: tl.tensor,
-    values: tl.tensor,
+    divisors: tl.tensor,
     first_grad: tl.tensor,
     grad_distances: tl.tensor,
     tokens: int,
@@ -90,7 +94,7 @@ def spread_kernel(
     for entry in range(0, tl.max(count, 0)):
         present = entry < count
         bins = tl.load(columns + start + entry, mask=present, other=0)
-        share = tl.load(values + start + entry, mask=present, other=0.0)
+        share = 1 / tl.load(divisors + start + entry, mask=present, other=1).to(tl.float32)
         total += share[:, None] * tl.load(
             source + bins[:, None] * width + features[None, :],
             mask=present[:, None] & in_width[None, :],
@@ -107,43 +111,43 @@ def spread_kernel(
 
 def pool(layers: Sequence[Tensor], bins: Bins, out: Tensor) -> None:
     layers = evenly_strided(layers)
-    width = out.shape[2]
+    table, width = table_of(layers), out.shape[2]
     grid = (len(bins), len(layers), triton.cdiv(width, FORWARD_TILE["BLOCK_D"]))
     with torch.cuda.device_of(out):
         pool_kernel[grid](
             layers[0],
-            distances_of(layers),
-            bins.index.to(out.device, non_blocking=True),
-            bins.offsets.to(out.device, non_blocking=True),
+            *upload([table.distances, bins.index, bins.offsets], out.device),
             out,
             len(bins),
             bins.latent_size,
             width,
             layers[0].stride(0),
-            ALIGNED=are_aligned(layers),
+            ALIGNED=table.is_aligned,
             num_warps=NUM_WARPS,
             **FORWARD_TILE,
         )
 
 
 def spread(grad_pooled: Sequence[Tensor], bins: Bins, grad_layers: Sequence[Tensor]) -> None:
-    sources = [source.contiguous() for source in grad_pooled]
+    sources, grads = table_of(grad_pooled), table_of(grad_layers)
+    *tables, grad_distances = upload(
+        [sources.distances, *bins.by_token, grads.distances], grad_layers[0].device
+    )
     tokens, width = grad_layers[0].shape
     grid = (
         triton.cdiv(tokens, BACKWARD_TILE["BLOCK_T"]),
         len(grad_layers),
         triton.cdiv(width, BACKWARD_TILE["BLOCK_D"]),
     )
-    with torch.cuda.device_of(sources[0]):
+    with torch.cuda.device_of(grad_layers[0]):
         spread_kernel[grid](
-            sources[0],
-            distances_of(sources),
-            *bins.by_token.to(sources[0].device),
+            grad_pooled[0],
+            *tables,
             grad_layers[0],
-            distances_of(grad_layers),
+            grad_distances,
             tokens,
             width,
-            ALIGNED=are_aligned([*sources, *grad_layers]),
+            ALIGNED=sources.is_aligned and grads.is_aligned,
             num_warps=NUM_WARPS,
             **BACKWARD_TILE,
         )

@@ -1,0 +1,66 @@
+"""The alignment's forward, and the autograd functions that build its gradients one layer at a time."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from monet_kernels.align.positions import Positions
+
+SHORTEST_SQUARED = 1e-16
+"""A vector whose squared length is less has no direction."""
+
+
+def aligned(
+    backend: ModuleType, layers: Sequence[Tensor], positions: Positions, targets: Tensor, weights: Tensor
+) -> Tensor:
+    with torch.no_grad():
+        values, blends, lookup = backend.compare(layers, positions, targets, weights)
+        loss = values.sum()
+    if not (torch.is_grad_enabled() and any(layer.requires_grad for layer in layers)):
+        return loss
+
+    links = []
+    for number, (layer, *own) in enumerate(zip(layers, targets.unbind(), blends.unbind(), strict=True)):
+        if layer.requires_grad:
+            links.append(link := _LayerLink.apply(layer, backend, lookup, *own))
+            # Autograd runs its newest nodes first, and so would build all layers' gradients at once.
+            # As the oldest, each waits until the backward pass has come down to its layer.
+            link.grad_fn._set_sequence_nr(number)
+    return _Join.apply(loss, *links)
+
+
+class _LayerLink(torch.autograd.Function):
+    """Gives one layer its gradient. The result only carries the graph, so making it launches nothing."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layer: Tensor, backend: ModuleType, lookup: Tensor, targets: Tensor, blends: Tensor
+    ) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(layer, lookup, targets, blends)
+        return blends.new_empty(())
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        layer, lookup, targets, blends = ctx.saved_tensors
+        if not targets.numel():
+            return layer.new_zeros(layer.shape), None, None, None, None
+        return ctx.backend.blend(layer, lookup, targets, blends, upstream), None, None, None, None
+
+
+class _Join(torch.autograd.Function):
+    """Hands the gradient of the loss, whose value is already known, to every link."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *links: Tensor) -> Tensor:
+        ctx.mark_dirty(loss)  # or the result would be a view that the caller may not change in place
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[upstream] * (len(ctx.needs_input_grad) - 1)
