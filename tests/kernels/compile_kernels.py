@@ -45,7 +45,7 @@ def resources(cubin):
 
 
 def describe(kernel):
-    """`tile_bytes` is what a thread loads and stores of whole tiles, and `wide_bytes` what it moves 16 at a time."""
+    """A thread loads and stores `tile_bytes` of whole tiles, and `wide_bytes` 16 at a time."""
     tile_bytes, threads = {"load": 0, "store": 0}, 32 * kernel.metadata.num_warps
     for access, shape, bits in _TILE_ACCESS.findall(kernel.asm["ttgir"]):
         if (elements := math.prod(map(int, shape.split("x")))) >= _SMALLEST_TILE:

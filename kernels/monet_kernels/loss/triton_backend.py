@@ -12,6 +12,8 @@ from monet_kernels.loss import sweep
 INTERPRETED = triton.knobs.runtime.interpret
 
 TILE_ELEMENTS = 4096
+SLAB_TILE_ELEMENTS = 2048
+"""Less, because `exponentiate_kernel` holds three tiles at once, and would spill registers."""
 NUM_WARPS = 8
 OVERWRITES_LOGITS = False
 """A slab may have to be read again."""
@@ -134,7 +136,7 @@ def finish_kernel(
     count: int,
     width: int,
     row_stride: int,
-    column_stride: int,
+    COLUMN_STRIDE: tl.constexpr,
     WITH_SUMS: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -161,7 +163,7 @@ def finish_kernel(
         for first in range(0, width, BLOCK_C):
             columns = first + tl.arange(0, BLOCK_C)[None, :]
             place, present = sums + rows[:, None] * width + columns, in_rows[:, None] & (columns < width)
-            own = tl.load(target_row + columns.to(tl.int64) * column_stride, mask=present, other=0.0)
+            own = tl.load(target_row + columns.to(tl.int64) * COLUMN_STRIDE, mask=present, other=0.0)
             grad = share * (tl.load(place, mask=present, other=0.0) * to_mean - own.to(tl.float32))
             tl.store(place, tl.where(weight[:, None] == 0, 0.0, grad), mask=present)
 
@@ -231,10 +233,10 @@ def scale_rows_kernel(
     tl.store(out + rows[:, None] * width + columns, tile, mask=present)
 
 
-def tile_for(width: int) -> dict[str, int]:
+def tile_for(width: int, elements: int = TILE_ELEMENTS) -> dict[str, int]:
     """Narrow rows share a program. The tile never depends on the row count, so nothing recompiles."""
-    columns = min(TILE_ELEMENTS, max(64, 1 << (width - 1).bit_length()))
-    return {"BLOCK_R": TILE_ELEMENTS // columns, "BLOCK_C": columns}
+    columns = min(elements, max(64, 1 << (width - 1).bit_length()))
+    return {"BLOCK_R": elements // columns, "BLOCK_C": columns}
 
 
 def exponentiate(
@@ -246,7 +248,7 @@ def exponentiate(
     terms: Tensor | None,
 ) -> None:
     count, width = logits.shape
-    tile = tile_for(width)
+    tile = tile_for(width, SLAB_TILE_ELEMENTS)
     first, second = (*sums, running, running)[:2]
     with torch.cuda.device_of(logits):
         exponentiate_kernel[(triton.cdiv(count, tile["BLOCK_R"]),)](
