@@ -40,7 +40,9 @@ def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> l
         return ["-m", f"monet_ds.benchmarks.{name}", *arguments]
 
     def comparison(name: str, needs_seconds: float, *arguments: object) -> Part:
-        return Part(name, module(name, "--ranks", 1, "--out", out / f"{name}.json", *arguments), needs_seconds)
+        return Part(
+            name, module(name, "--ranks", 1, "--out", out / f"{name}.json", *arguments), needs_seconds
+        )
 
     kernels = ["kernels/benchmarks/run.py", "--out", out / "kernels", "--seconds", round(seconds / 4)]
     return [

@@ -126,7 +126,11 @@ def main() -> None:
         )
     rows = {"tokens": arguments.tokens} if arguments.model in MODELS else {}
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-    say(json.dumps({"model": arguments.model, **rows, **figures, "device": device, "torch": torch.__version__}))
+    say(
+        json.dumps(
+            {"model": arguments.model, **rows, **figures, "device": device, "torch": torch.__version__}
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -21,9 +21,7 @@ def attention_on(device: torch.device, config: RunConfig) -> Attention:
 
 
 def liger_on(device: torch.device, config: RunConfig) -> bool:
-    """On a CPU, `kernels: triton` runs Triton's interpreter."""
-    can_run = device.type == "cuda" or (device.type == "cpu" and config.kernels == "triton")
-    return config.train.liger and can_run
+    return config.train.liger and device.type == "cuda"
 
 
 def check_options(config: RunConfig, device: torch.device, dtype: torch.dtype) -> None:
@@ -64,8 +62,10 @@ def key_mask(decoder: Any, is_present: Tensor | None) -> Tensor | None:
     return is_present[:, None, None]
 
 
-def use_liger(decoder: Any) -> None:
+def apply_liger(decoder: Any, device: torch.device, config: RunConfig) -> None:
     """For this decoder alone. Liger's own switches would change the classes, for the whole process."""
+    if not liger_on(device, config):
+        return
     from liger_kernel.transformers import liger_rotary_pos_emb
     from liger_kernel.transformers.functional import liger_rms_norm, liger_swiglu
 

@@ -14,7 +14,7 @@ from monet_ds.models.head import FusedHead
 from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import attach_adapters, resolve_targets
 from monet_ds.models.new_tokens import TokenRows
-from monet_ds.models.options import attention_on, check_options, flash_implementation, liger_on, use_liger
+from monet_ds.models.options import apply_liger, attention_on, check_options, flash_implementation
 from monet_ds.models.packed_attention import PACKED
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
@@ -64,8 +64,7 @@ class TrainableModel(nn.Module):
         check_options(config, placement.device, placement.dtype)
         self.pretrained: Any = plan.skeleton.load(placement)
         decoder = self.pretrained.get_decoder()
-        if liger_on(placement.device, config):
-            use_liger(decoder)
+        apply_liger(decoder, placement.device, config)
         if (
             attention_on(placement.device, config) == "flash"
             and decoder.config._attn_implementation != PACKED

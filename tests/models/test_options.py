@@ -12,6 +12,7 @@ from monet_ds.models.resident import resident_twin
 from monet_ds.recipes.registry import build_recipe
 from tests.models.test_trainable import disturb
 from tests.support.checkpoints import make_config
+from tests.support.liger import liger_in_the_interpreter
 from tests.support.numerics import DEVICE, assert_near, random_tensor
 
 GPU = torch.device("cuda")
@@ -38,7 +39,8 @@ def test_ligers_kernels_change_only_rounding_and_only_their_own_model(tmp_path, 
         rotation = inspect.unwrap(decoder.layers[0].self_attn.forward).__globals__["apply_rotary_pos_emb"]
         return states, torch.cat([grad.flatten() for grad in grads]), rotation
 
-    fused, plain = run("train.liger=true", "kernels=triton"), run()
+    with liger_in_the_interpreter():
+        fused, plain = run("train.liger=true"), run()
     assert_near(fused[0], plain[0], 1e-5)
     assert_near(fused[1], plain[1], 1e-5)
     assert "Liger" in fused[0].grad_fn.name()
@@ -60,4 +62,6 @@ def test_options_that_cannot_work_are_refused(tmp_path, tiny_llada, monkeypatch)
         options.check_options(flash, GPU, torch.float32)
     monkeypatch.setattr(options, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"monet-ds\[liger\]"):
-        options.check_options(make_config(tmp_path, "llada", tiny_llada, "train.liger=true"), GPU, torch.bfloat16)
+        options.check_options(
+            make_config(tmp_path, "llada", tiny_llada, "train.liger=true"), GPU, torch.bfloat16
+        )

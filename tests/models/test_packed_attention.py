@@ -38,7 +38,9 @@ def by_hand(spans, tensors):
     """Each span writes its keys over those before it, and then each of its tokens attends alone."""
     seen, outputs = {}, []
     for span, (queries, keys, values) in zip(spans, tensors, strict=True):
-        places = [(row, column) for row, start in enumerate(span.starts) for column in range(start, span.ends[row])]
+        places = [
+            (row, column) for row, start in enumerate(span.starts) for column in range(start, span.ends[row])
+        ]
         seen |= {place: (keys[number], values[number]) for number, place in enumerate(places)}
         for query, (row, column) in zip(queries, places, strict=True):
             columns = [key for key in range(column + 1) if span.rule is None or span.rule(row, column, key)]
@@ -80,7 +82,10 @@ def test_a_branch_sees_its_trunk_before_its_start_and_itself_after(rows, rules):
 def test_rounds_add_to_the_memory_and_a_pass_with_a_graph_leaves_it(rows, rule):
     first, second, last = np.array(rows).T
     rounds = [span for span in (Span.up_to(first, rule), Span(first, second, rule)) if len(span)]
-    memory, tensors = Memory(len(rows), 10), [tokens_of(span, 10 * number) for number, span in enumerate(rounds)]
+    memory, tensors = (
+        Memory(len(rows), 10),
+        [tokens_of(span, 10 * number) for number, span in enumerate(rounds)],
+    )
     with torch.no_grad():
         for number, span in enumerate(rounds):
             output = attend([span], [tensors[number]], memory=memory)

@@ -4,7 +4,7 @@ import gc
 import json
 import sys
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from monet_ds.config.loader import load_config
@@ -15,6 +15,7 @@ from monet_ds.recipes.registry import build_recipe, find_schema
 prepare_process("auto")
 
 import torch  # noqa: E402
+from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator  # noqa: E402
 
 from monet_ds import distributed  # noqa: E402
 from monet_ds.engine.setup import build_trainer  # noqa: E402
@@ -22,6 +23,7 @@ from monet_ds.recipes.latent.cache.precompute import precompute  # noqa: E402
 from monet_kernels.align import triton_backend as triton_align  # noqa: E402
 from monet_kernels.loss import triton_backend as triton_loss  # noqa: E402
 from monet_kernels.pool import triton_backend as triton_pool  # noqa: E402
+from tests.support.liger import liger_in_the_interpreter  # noqa: E402
 
 notes = Counter()
 
@@ -61,6 +63,7 @@ def train(config):
     for name, module in model.named_modules():
         if name.endswith(".mlp"):
             module.register_forward_hook(watch_backward)
+    notes["traces_lost"] = 0
     trainer.run()
 
     sizes = [distributed.full_shape(parameter).numel() for parameter in model.parameters()]
@@ -74,12 +77,14 @@ loading = []
 observe(distributed.Sharder, "shard", lambda: note_whole_elements("whole_in_loading", loading))
 observe(triton_loss, "cross_entropy", lambda: notes.update(triton_loss=1))
 observe(triton_loss, "exponentiate", lambda: notes.update(triton_loss=1))
+observe(PartitionedParameterCoordinator, "_invalidate_trace", lambda: notes.update(traces_lost=1))
 observe(triton_align, "blend", lambda: notes.update(triton_align=1))
 observe(triton_pool, "pool", lambda: notes.update(triton_pool=1))
 
 gc.freeze()  # DeepSpeed collects garbage many times a run, and would go through every module each time
 distributed.start()
 for overrides in json.loads(sys.argv[-1]):
-    with closing(rank_log):
-        train(load_config(Path(sys.argv[-2]), overrides, find_schema))
+    config = load_config(Path(sys.argv[-2]), overrides, find_schema)
+    with closing(rank_log), liger_in_the_interpreter() if config.train.liger else nullcontext():
+        train(config)
 distributed.stop()

@@ -16,7 +16,7 @@ from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import adapters_off
 from monet_ds.models.modes import inference
 from monet_ds.models.new_tokens import NewTokens
-from monet_ds.models.options import attention_on, liger_on, use_liger
+from monet_ds.models.options import apply_liger, attention_on
 from monet_ds.models.packed_attention import Packing
 from monet_ds.models.qwen_vl import (
     DecoderInput,
@@ -76,8 +76,7 @@ class Teacher(nn.Module):
         self.input_rows = None
         if plan.skeleton:
             self.pretrained = plan.skeleton.load(placement).requires_grad_(False)
-            if liger_on(placement.device, plan.config):
-                use_liger(self.pretrained.model.language_model)
+            apply_liger(self.pretrained.model.language_model, placement.device, plan.config)
         elif student and plan.config.latent.teacher_ema:
             frozen: dict[int, Any] = {
                 id(each): each for each in student.parameters() if not each.requires_grad

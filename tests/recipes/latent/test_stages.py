@@ -36,6 +36,10 @@ MODELS = {
     "warmup25": [*QWEN25, "latent.stage=1", "latent.train_vision=true"],
     "stage2_25": [*QWEN25, *OBSERVATIONS, "lora.rank=4", "latent.teacher_image_budget.row_tokens=9"],
     "stage3_25": [*QWEN25, *STAGE_3, "latent.teacher={folder}/teacher25"],
+    "own_teacher": [
+        *("model.path={folder}/teacher", "latent.teacher={folder}/teacher", "latent.teacher_stage=2"),
+        *("lora.rank=4", "latent.masks.hide_slots=true"),
+    ],
     "positions": [
         "latent.alignment=observations",
         "latent.cosine=positions",
@@ -46,6 +50,7 @@ LAYOUTS = {
     "2x1x2": (2, []),
     "2x2": (2, ["train.micro_batch_size=2"]),
     "2x1x2_checkpointed": (2, ["train.activation_checkpointing=true"]),
+    "2x1x2_regathered": (2, ["latent.resident_weights=never"]),
     "2x2_cached": (
         2,
         ["train.micro_batch_size=2", "latent.teacher_cache={folder}/latents", "kernels=triton"],
@@ -57,6 +62,7 @@ PAIRS = [
     ("latent_ends", "2x2"),
     ("stage3", "2x1x2_checkpointed"),
     ("stage3", "2x2_cached"),
+    ("stage3_25", "2x1x2_regathered"),
 ]
 
 

@@ -62,6 +62,7 @@ LAYOUTS = {
         2,
         ["latent.resident_weights=never", "train.activation_checkpointing=true"],
     ),
+    "2x1x2_unevaluated": (2, ["data.eval=null"]),
     "1_pair": (2, ["train.global_batch_size=2", "train.max_steps=1"]),
     "2_pairs": (2, ["train.global_batch_size=2", "train.max_steps=2"]),
     "2x1x2_bf16": (2, ["train.precision=bf16"]),
@@ -92,7 +93,13 @@ def runs(tmp_path_factory, tiny_qwen):
         config,
         MODELS,
         LAYOUTS,
-        [*EXACT, ("lora", "2x1x2_bf16"), ("damaged", "1_pair"), ("damaged", "2_pairs")],
+        [
+            *EXACT,
+            ("lora", "2x1x2_bf16"),
+            ("damaged", "1_pair"),
+            ("damaged", "2_pairs"),
+            ("lora", "2x1x2_unevaluated"),
+        ],
     )
     return folder
 
@@ -177,6 +184,11 @@ def test_lora_trains_the_new_rows_in_both_tables_and_leaves_the_tower(runs):
 def test_loading_holds_one_whole_tensor_at_a_time(runs):
     notes = read_notes(runs / "full-2x1x2")
     assert 0 < notes["whole_in_loading"] <= notes["largest_tensor"]
+
+
+def test_uneven_rows_leave_deepspeeds_prefetch_trace_valid(runs):
+    assert read_notes(runs / "lora-2x1x2_unevaluated")["traces_lost"] == 0
+    assert read_notes(runs / "full-2x1x2_regathered")["traces_lost"] > 0
 
 
 def test_backward_releases_each_layer(runs):

@@ -91,7 +91,7 @@ LAYOUTS = {
     "2x1x2_persistent": (2, [SMALL_WEIGHTS_STAY_WHOLE]),
     "2x1x2_evaluating": (2, ["train.eval_every=1"]),
     "2x1x2_checkpointed": (2, ["train.activation_checkpointing=true"]),
-    "2x1x2_triton": (2, ["kernels=triton"]),
+    "2x1x2_triton": (2, ["kernels=triton", "train.liger=true"]),
     "2x1x2_zero2": (2, ["deepspeed=zero2"]),
     "2x1x2_offload": (2, ["deepspeed=zero3_offload"]),
     "2x1x2_bf16": (2, ["train.precision=bf16"]),
