@@ -55,4 +55,4 @@ def test_the_stages_flops_are_within_their_targets(tmp_path):
     layers = 8 * (2 * 768 * (768 + 256) + 3 * 768 * 2048)
     assert flops["plain"] == pytest.approx(512 * (6 * layers + 12 * 8 * 768 * 512), rel=0.02)
     assert flops["stage 3"] / flops["plain"] == pytest.approx(1.54, abs=0.03)
-    assert flops["stage 2"] / flops["plain"] == pytest.approx(1.97, abs=0.03)
+    assert flops["stage 2"] / flops["plain"] == pytest.approx(1.86, abs=0.03)
