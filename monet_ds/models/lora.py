@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
-from torch import nn
+from peft.tuners.lora import Linear, LoraLayer
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from monet_ds.config.schema import LoraSection
 from monet_ds.errors import UserError, suggestion
@@ -70,7 +71,27 @@ def attach_adapters(model: Any, settings: LoraSection, layer_names: Sequence[str
         inject_adapter_in_model(config, model, ADAPTER)
     # PEFT shortens long lists to endings, which could match more in a differently frozen model.
     config.target_modules = list(layer_names)
+    blocks = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
+    for layer in (layer for block in blocks for layer in block.modules() if type(layer) is Linear):
+        layer.__class__ = FusedLinear
     return config
+
+
+class FusedLinear(Linear):
+    """PEFT's layer, whose second product adds itself to the output. That saves three passes over it.
+
+    It reads that matrix without calling its module, so it suits only blocks that ZeRO-3 gathers whole.
+    """
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.disable_adapters or self.merged:
+            return super().forward(inputs)
+        flat = inputs.flatten(0, -2)
+        reduced = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](flat))
+        outputs = self.base_layer(flat).addmm_(
+            reduced, self.lora_B[ADAPTER].weight.T, alpha=self.scaling[ADAPTER]
+        )
+        return outputs.unflatten(0, inputs.shape[:-1])
 
 
 @contextmanager

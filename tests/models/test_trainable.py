@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from peft.tuners.lora import Linear
 from transformers import AutoModelForCausalLM
 
 from monet_ds.data.tensors import Targets
@@ -8,6 +9,7 @@ from monet_ds.errors import UserError
 from monet_ds.models import weights
 from monet_ds.models.llada import load_llada
 from monet_ds.models.loading import Placement
+from monet_ds.models.lora import FusedLinear
 from monet_ds.models.new_tokens import NewTokens
 from monet_ds.recipes.registry import build_recipe
 from tests.support.checkpoints import make_config, write_causal_lm
@@ -44,6 +46,21 @@ def test_the_fused_head_equals_pefts_layer_under_dropout(tmp_path, tiny_llada):
         torch.autograd.grad(fused, leaves), torch.autograd.grad(plain, leaves), strict=True
     ):
         assert_near(grad, expected, 1e-5)
+
+
+def test_a_fused_adapter_equals_pefts_layer_under_dropout(tmp_path, tiny_llada):
+    _, model = build(tmp_path, "llada", tiny_llada, "lora.dropout=0.4", "lora.alpha=5")
+    disturb(model.train())
+    layer, inputs = model.pretrained.model.layers[0].mlp.up_proj, torch.randn(2, 3, 32, requires_grad=True)
+    leaves = [inputs, *(each for each in layer.parameters() if each.requires_grad)]
+    results = []
+    for forward in (FusedLinear.forward, Linear.forward):
+        torch.manual_seed(0)
+        outputs = forward(layer, inputs)
+        results.append([outputs, *torch.autograd.grad(outputs.square().sum(), leaves)])
+    assert isinstance(layer, FusedLinear) and len(leaves) == 3
+    for fused, plain in zip(*results, strict=True):
+        assert_near(fused, plain, 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
