@@ -6,145 +6,234 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from peers import LOSS_PEERS, Loss, eager_loss
+from peers import COMPILED, Loss, compiled, eager_loss, loss_peers
 from torch import Tensor
 
 from monet_kernels import adaptive_latent_pool, latent_alignment_loss, masked_diffusion_loss
 
 Call = Callable[[], Sequence[Tensor]]
+Forwards = dict[str, Callable[[], Tensor]]
+
 OURS = "fused"
+FINDING = f"{OURS}, Triton, finding the rows"
+PRODUCTS = "the products alone"
+COPY = "a copy that moves as many bytes"
+STACKED_POOL = "stack, gather, pool"
+STACKED_COSINE = "stack, gather, cosine"
+
+_LATENTS = 8
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    shape: str
+class Calls:
     expected: Call
-    """The value and any gradients, in fp32."""
+    """The value and any gradients, from fp32 arithmetic."""
     variants: dict[str, Call]
     """The first is the baseline."""
     floor: tuple[str, Callable[[], object]]
 
 
-def loss_case(
-    rows: int, width: int, vocab: int, mask_rate: float, train_head: bool, peers: bool, like: Tensor
-) -> Case:
+@dataclass(frozen=True)
+class LossCase:
     """Forward and backward."""
-    hidden = like.new_empty(rows, width).normal_().requires_grad_()
-    head = like.new_empty(vocab, width).normal_(std=width**-0.5).requires_grad_(train_head)
-    targets = torch.randint(vocab, (rows,), device=like.device)
-    is_masked = torch.randperm(rows, device=like.device) < max(1, round(rows * mask_rate))
-    weights = (torch.rand(rows, device=like.device) + 0.5) * is_masked
-    # Like ours, a peer is told the rows, so that neither waits for the device.
-    masked, ignoring = is_masked.nonzero().flatten(), targets.masked_fill(~is_masked, -100)
 
-    def on_all_rows(loss: Loss) -> Tensor:
-        return loss(hidden, head, ignoring, weights)
+    rows: int
+    width: int
+    vocab: int
+    mask_rate: float
+    trains_head: bool
+    has_targets: bool = False
 
-    def on_masked_rows(loss: Loss) -> Tensor:
-        return loss(hidden[masked], head, targets[masked], weights[masked])
+    @property
+    def name(self) -> str:
+        return f"loss, {'trained' if self.trains_head else 'frozen'} head"
 
-    def in_fp32() -> Tensor:
-        return eager_loss(hidden[masked].float(), head.float(), targets[masked], weights[masked])
+    @property
+    def shape(self) -> str:
+        return f"N={self.rows} H={self.width} V={self.vocab}, {self.mask_rate:.0%} masked"
 
-    forwards: dict[str, Callable[[], Tensor]] = {}
-    for name, loss in ({"eager": eager_loss} | (LOSS_PEERS if peers else {})).items():
-        forwards[f"{name}, all rows"] = partial(on_all_rows, loss)
-        forwards[f"{name}, masked rows"] = partial(on_masked_rows, loss)
-    ours = partial(masked_diffusion_loss, hidden, head, targets, weights)
-    forwards[f"{OURS}, PyTorch"] = partial(ours, rows=masked, backend="torch")
-    if like.is_cuda:
-        forwards[f"{OURS}, Triton"] = partial(ours, rows=masked, backend="triton")
-        forwards[f"{OURS}, Triton, finding the rows"] = partial(ours, backend="triton")
+    def build(self, like: Tensor, peers: bool) -> Calls:
+        rows, device = self.rows, like.device
+        hidden = like.new_empty(rows, self.width).normal_().requires_grad_()
+        head = like.new_empty(self.vocab, self.width).normal_(std=self.width**-0.5)
+        head.requires_grad_(self.trains_head)
+        targets = torch.randint(self.vocab, (rows,), device=device)
+        is_masked = torch.randperm(rows, device=device) < max(1, round(rows * self.mask_rate))
+        weights = (torch.rand(rows, device=device) + 0.5) * is_masked
+        # Like ours, a peer is told the rows, so that neither waits for the device.
+        masked, ignoring = is_masked.nonzero().flatten(), targets.masked_fill(~is_masked, -100)
 
-    def with_gradients(forward: Callable[[], Tensor]) -> Sequence[Tensor]:
-        loss = forward()
-        return loss.detach(), *torch.autograd.grad(loss, [hidden, head] if train_head else [hidden])
+        def on_all_rows(loss: Loss) -> Tensor:
+            return loss(hidden, head, ignoring, weights)
 
-    return Case(
-        f"loss, {'trained' if train_head else 'frozen'} head",
-        f"N={rows} H={width} V={vocab}, {mask_rate:.0%} masked",
-        partial(with_gradients, in_fp32),
-        {name: partial(with_gradients, forward) for name, forward in forwards.items()},
-        ("the products alone", partial(_products, hidden.detach()[masked], head.detach(), train_head)),
-    )
+        def on_masked_rows(loss: Loss) -> Tensor:
+            return loss(hidden[masked], head, targets[masked], weights[masked])
+
+        def in_fp32() -> Tensor:
+            return eager_loss(hidden[masked].float(), head.float(), targets[masked], weights[masked])
+
+        def both_ways(name: str, loss: Loss) -> Forwards:
+            return {
+                f"{name}, all rows": partial(on_all_rows, loss),
+                f"{name}, masked rows": partial(on_masked_rows, loss),
+            }
+
+        ours = partial(masked_diffusion_loss, hidden, head, targets, weights)
+        forwards = both_ways("eager", eager_loss) | _backends(partial(ours, rows=masked), like)
+        if like.is_cuda:
+            forwards[FINDING] = partial(ours, backend="triton")
+        for name, loss in loss_peers(self.has_targets).items() if peers else ():
+            forwards |= both_ways(name, loss)
+        floor = _products(hidden.detach()[masked], head.detach(), self.trains_head)
+        return _calls(in_fp32, forwards, floor, [hidden, head] if self.trains_head else [hidden])
 
 
-def _products(hidden: Tensor, head: Tensor, train_head: bool) -> object:
-    logits = hidden @ head.T
-    return logits @ head, logits.T @ hidden if train_head else None
-
-
-def pool_case(layers: int, tokens: int, width: int, backward: bool, like: Tensor) -> Case:
+@dataclass(frozen=True)
+class PoolCase:
     """Two images that cover about half of the tokens, pooled to 8 latents each."""
-    states = [like.new_empty(tokens, width).normal_().requires_grad_(backward) for _ in range(layers)]
-    images = [torch.arange(tokens // 8, tokens // 2 + 3), torch.arange(3 * tokens // 4, 7 * tokens // 8 + 1)]
-    index, offsets = torch.cat(images), torch.tensor([0, len(images[0]), len(images[0]) + len(images[1])])
-    images = [image.to(like.device) for image in images]
-    upstream = like.new_empty(layers, 2 * 8, width).normal_()
 
-    def eager(dtype: torch.dtype) -> Tensor:
-        stacked = torch.stack(states).to(dtype)
-        return torch.cat([F.adaptive_avg_pool1d(stacked[:, image].mT, 8).mT for image in images], 1)
+    layers: int
+    tokens: int
+    width: int
+    backward: bool
+    has_targets: bool = False
 
+    @property
+    def name(self) -> str:
+        return "pooling, with backward" if self.backward else "pooling, forward"
+
+    @property
+    def shape(self) -> str:
+        return f"{self.layers} x {self.tokens} x {self.width}"
+
+    def build(self, like: Tensor, peers: bool) -> Calls:
+        layers, tokens, width = self.layers, self.tokens, self.width
+        states = [
+            like.new_empty(tokens, width).normal_().requires_grad_(self.backward) for _ in range(layers)
+        ]
+        images = [
+            torch.arange(tokens // 8, tokens // 2 + 3),
+            torch.arange(3 * tokens // 4, 7 * tokens // 8 + 1),
+        ]
+        index, offsets = torch.cat(images), torch.tensor([0, len(images[0]), len(images[0]) + len(images[1])])
+        images = [image.to(like.device) for image in images]
+        upstream = like.new_empty(layers, 2 * _LATENTS, width).normal_()
+
+        forwards: Forwards = {STACKED_POOL: partial(_eager_pool, states, images, like.dtype)}
+        forwards |= _backends(partial(adaptive_latent_pool, states, index, offsets, _LATENTS), like)
+        if peers and self.has_targets:
+            forwards[COMPILED] = partial(compiled, _eager_pool, states, images, like.dtype)
+        # Forward reads the images and writes the bins. Backward reads the bins and writes every token.
+        moved = len(index) + 2 * _LATENTS + self.backward * (2 * _LATENTS + tokens)
+        expected = partial(_eager_pool, states, images, torch.float32)
+        floor = _copy(layers * moved * width, like)
+        return _calls(expected, forwards, floor, states if self.backward else [], upstream)
+
+
+@dataclass(frozen=True)
+class AlignCase:
+    """Forward and backward. In a decoder a layer follows from the last, and its gradient is not kept."""
+
+    layers: int
+    tokens: int
+    width: int
+    positions: int
+    in_decoder: bool
+    has_targets: bool = False
+
+    @property
+    def name(self) -> str:
+        return "alignment, in a decoder" if self.in_decoder else "alignment, with backward"
+
+    @property
+    def shape(self) -> str:
+        return f"{self.layers} x {self.tokens} x {self.width}, {self.positions} positions"
+
+    def build(self, like: Tensor, peers: bool) -> Calls:
+        layers, tokens, width, count = self.layers, self.tokens, self.width, self.positions
+        leaves = [
+            like.new_empty(tokens, width).normal_().requires_grad_()
+            for _ in range(1 if self.in_decoder else layers)
+        ]
+        states = list(leaves)
+        while len(states) < layers:
+            states.append(states[-1] + like.new_empty(width).normal_())
+        index, targets = torch.arange(count) + tokens // 2, like.new_empty(layers, count, width).normal_()
+        weights, positions = like.new_full((count,), 1 / count, dtype=torch.float32), index.to(like.device)
+
+        gathering = partial(_gathered_cosine, states, positions, targets)
+        forwards: Forwards = {
+            STACKED_COSINE: lambda: _cosine_distance(torch.stack(states)[:, positions], targets),
+            "gather, stack, cosine": gathering,
+            **_backends(partial(latent_alignment_loss, states, index, targets, weights), like),
+        }
+        if self.in_decoder:
+            floor = "adding up as many gradients", partial(_add_up, states)
+            return _calls(gathering, forwards, floor, leaves, retain_graph=True)
+        if peers and self.has_targets:
+            forwards[COMPILED] = partial(compiled, _gathered_cosine, states, positions, targets)
+        # Each pass reads the positions and their targets, and backward writes every token.
+        return _calls(gathering, forwards, _copy(layers * (4 * count + tokens) * width, like), leaves)
+
+
+Case = LossCase | PoolCase | AlignCase
+
+
+def _backends(op: Callable[..., Tensor], like: Tensor) -> Forwards:
+    names = {"torch": "PyTorch", "triton": "Triton"} if like.is_cuda else {"torch": "PyTorch"}
+    return {f"{OURS}, {name}": partial(op, backend=backend) for backend, name in names.items()}
+
+
+def _calls(
+    expected: Callable[[], Tensor],
+    forwards: Forwards,
+    floor: tuple[str, Callable[[], object]],
+    leaves: Sequence[Tensor],
+    upstream: Tensor | None = None,
+    retain_graph: bool = False,
+) -> Calls:
     def with_gradients(forward: Callable[[], Tensor]) -> Sequence[Tensor]:
-        pooled = forward()
-        return pooled.detach(), *(torch.autograd.grad(pooled, states, upstream) if backward else ())
+        value = forward()
+        grads = torch.autograd.grad(value, leaves, upstream, retain_graph) if leaves else ()
+        return value.detach(), *grads
 
-    ours = partial(adaptive_latent_pool, states, index, offsets, 8)
-    forwards: dict[str, Callable[[], Tensor]] = {
-        "stack, gather, pool": partial(eager, like.dtype),
-        f"{OURS}, PyTorch": partial(ours, backend="torch"),
-    }
-    if like.is_cuda:
-        forwards[f"{OURS}, Triton"] = partial(ours, backend="triton")
-    # The op reads the images' states, and backward writes every gradient. A copy moves each byte twice.
-    source = like.new_empty(layers * (len(index) + tokens * backward) * width // 2).normal_()
-    return Case(
-        "pooling, with backward" if backward else "pooling, forward",
-        f"{layers} x {tokens} x {width}",
-        partial(with_gradients, partial(eager, torch.float32)),
-        {name: partial(with_gradients, forward) for name, forward in forwards.items()},
-        ("a copy that moves as many bytes", partial(torch.empty_like(source).copy_, source)),
-    )
+    variants: dict[str, Call] = {name: partial(with_gradients, each) for name, each in forwards.items()}
+    return Calls(partial(with_gradients, expected), variants, floor)
 
 
-def align_case(layers: int, tokens: int, width: int, like: Tensor) -> Case:
-    """Forward and backward at 32 positions. Each layer's gradient is used and dropped, as in a decoder."""
-    aligned = 32
-    index = torch.arange(aligned) + tokens // 2
-    start = like.new_empty(tokens, width).normal_().requires_grad_()
-    states = [start]
-    for _ in range(layers - 1):
-        states.append(states[-1] + like.new_empty(width).normal_())
-    targets = like.new_empty(layers, aligned, width).normal_()
-    weights, positions = like.new_full((aligned,), 1 / aligned, dtype=torch.float32), index.to(like.device)
+def _products(hidden: Tensor, head: Tensor, trains_head: bool) -> tuple[str, Callable[[], object]]:
+    """Into memory that is already there: on a CPU, fresh pages would slow the floor down."""
+    logits, of_hidden = hidden.new_empty(len(hidden), len(head)), torch.empty_like(hidden)
+    of_head = torch.empty_like(head) if trains_head else None
 
-    def eager(gather: Callable[[], Tensor]) -> Tensor:
-        return (1 - F.cosine_similarity(gather().float(), targets.float(), dim=-1)).mean()
+    def multiply() -> None:
+        torch.mm(hidden, head.T, out=logits)
+        torch.mm(logits, head, out=of_hidden)
+        if of_head is not None:
+            torch.mm(logits.T, hidden, out=of_head)
 
-    def with_gradients(forward: Callable[[], Tensor]) -> Sequence[Tensor]:
-        loss = forward()
-        return loss.detach(), *torch.autograd.grad(loss, start, retain_graph=True)
+    return PRODUCTS, multiply
 
-    ours = partial(latent_alignment_loss, states, index, targets, weights)
-    forwards: dict[str, Callable[[], Tensor]] = {
-        "stack, gather, cosine": partial(eager, lambda: torch.stack(states)[:, positions]),
-        "gather, stack, cosine": partial(eager, lambda: torch.stack([each[positions] for each in states])),
-        f"{OURS}, PyTorch": partial(ours, backend="torch"),
-    }
-    if like.is_cuda:
-        forwards[f"{OURS}, Triton"] = partial(ours, backend="triton")
 
-    def add_up() -> None:
-        total = torch.zeros_like(start)
-        for _ in range(layers - 1):
-            total += torch.zeros_like(start)
+def _copy(moved: int, like: Tensor) -> tuple[str, Callable[[], object]]:
+    source = like.new_ones(moved // 2)  # each element is read and written
+    return COPY, partial(torch.empty_like(source).copy_, source)
 
-    return Case(
-        "alignment, with backward",
-        f"{layers} x {tokens} x {width}",
-        partial(with_gradients, forwards["gather, stack, cosine"]),
-        {name: partial(with_gradients, forward) for name, forward in forwards.items()},
-        ("adding up as many gradients", add_up),
-    )
+
+def _eager_pool(states: list[Tensor], images: list[Tensor], dtype: torch.dtype) -> Tensor:
+    stacked = torch.stack(states).to(dtype)
+    return torch.cat([F.adaptive_avg_pool1d(stacked[:, image].mT, _LATENTS).mT for image in images], 1)
+
+
+def _gathered_cosine(states: list[Tensor], positions: Tensor, targets: Tensor) -> Tensor:
+    return _cosine_distance(torch.stack([layer[positions] for layer in states]), targets)
+
+
+def _cosine_distance(chosen: Tensor, targets: Tensor) -> Tensor:
+    return (1 - F.cosine_similarity(chosen.float(), targets.float(), dim=-1)).mean()
+
+
+def _add_up(states: list[Tensor]) -> None:
+    total = torch.zeros_like(states[0])
+    for layer in states[1:]:
+        total += torch.zeros_like(layer)

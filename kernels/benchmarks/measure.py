@@ -1,45 +1,36 @@
 """Timing and peak memory of one call, on a GPU or a CPU."""
 
-import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[], object]
 
-_PROFILED_CALLS = 5
+_FASTEST_GPU_HERTZ = 3e9
 
 
-def median_seconds(calls: Mapping[str, Call], device: torch.device, repeats: int) -> dict[str, float]:
-    """From an idle device until it is idle again, so the host's work counts in full.
+def milliseconds(call: Call, device: torch.device) -> dict[str, float]:
+    """`ms` runs from an idle device until it is idle again, so the host's work counts in full.
 
-    The calls take turns, because a GPU's clock follows its power draw.
+    `gpu_ms` is the GPU's time for work that is already queued: all that a call costs while the host
+    runs ahead. A call that waits for the GPU cannot be queued whole, and pays for that here too.
     """
+    if device.type != "cuda":
+        return {"ms": 1000 * _host_seconds(call)}
 
-    def timed(call: Call) -> float:
-        if device.type == "cuda":
-            call()  # or its time would depend on the call before it
-        _wait(device)
-        started = time.perf_counter()
-        call()
-        _wait(device)
-        return time.perf_counter() - started
+    queueing = _host_seconds(call)  # also a warm-up, or the time would depend on the call before
+    torch.cuda.synchronize()
+    whole = _host_seconds(call, torch.cuda.synchronize)
 
-    rounds = [{name: timed(call) for name, call in calls.items()} for _ in range(repeats)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
-
-
-def gpu_seconds(call: Call) -> float:
-    """The time in which the GPU is busy. That is all that a call costs while the host runs ahead."""
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-        for _ in range(_PROFILED_CALLS):
-            call()
-            torch.cuda.synchronize()
-    events = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
-    return sum(event.device_time for event in events if not event.is_user_annotation) / 1e6 / _PROFILED_CALLS
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(int((queueing + 1e-3) * _FASTEST_GPU_HERTZ))
+    start.record()
+    call()
+    end.record()
+    torch.cuda.synchronize()
+    return {"ms": 1000 * whole, "gpu_ms": start.elapsed_time(end)}
 
 
 def peak_bytes(call: Call, device: torch.device) -> int:
@@ -48,6 +39,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         call()
+        torch.cuda.synchronize()
         return torch.cuda.max_memory_allocated(device) - before
 
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
@@ -61,6 +53,8 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     return peak
 
 
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def _host_seconds(*calls: Call) -> float:
+    started = time.perf_counter()
+    for call in calls:
+        call()
+    return time.perf_counter() - started

@@ -5,6 +5,7 @@ Liger and Cut Cross-Entropy run if they are installed: pip install liger-kernel 
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,20 +13,34 @@ from torch import Tensor
 
 Loss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
+COMPILED = "torch.compile"
+
+
+def compiled(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """For fixed shapes, which is its best case."""
+    with torch._dynamo.config.patch(recompile_limit=256):
+        return _compiled(function)(*arguments)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
 
 def eager_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     return (F.cross_entropy((hidden @ head.T).float(), targets, reduction="none") * weights).sum()
 
 
-@functools.cache
-def _compiled() -> Loss:
-    """For fixed shapes, which is its best case."""
-    return torch.compile(eager_loss, dynamic=False, fullgraph=True)
+def _compiled_for_any_rows(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    hidden, targets, weights = (each.view_as(each) for each in (hidden, targets, weights))
+    for each in (hidden, targets, weights):
+        torch._dynamo.maybe_mark_dynamic(each, 0)
+    return compiled(_eager_loss_again, hidden, head, targets, weights)
 
 
-def _compiled_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    with torch._dynamo.config.patch(recompile_limit=256):
-        return _compiled()(hidden, head, targets, weights)
+def _eager_loss_again(*arguments: Tensor) -> Tensor:
+    """Compiled code belongs to a function, and that for fixed shapes must not be mixed with this."""
+    return eager_loss(*arguments)
 
 
 def _chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -33,25 +48,36 @@ def _chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor
     return (F.linear_cross_entropy(hidden, head, targets, reduction="none", options=options) * weights).sum()
 
 
-def _liger_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, chunks: int = 1) -> Tensor:
+def _liger_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, **options: int) -> Tensor:
+    _require_gpu(hidden)
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    losses = liger_fused_linear_cross_entropy(hidden, head, targets, reduction="none", chunk_mem_const=chunks)
-    return (losses * weights).sum()
+    return (
+        liger_fused_linear_cross_entropy(hidden, head, targets, reduction="none", **options) * weights
+    ).sum()
 
 
-def _cut_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, exact: bool = False) -> Tensor:
+def _cut_loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, **options: None) -> Tensor:
+    _require_gpu(hidden)
     from cut_cross_entropy import linear_cross_entropy
 
-    options = {"filter_eps": None} if exact else {}
     return (linear_cross_entropy(hidden, head, targets, reduction="none", **options) * weights).sum()
 
 
-LOSS_PEERS: dict[str, Loss] = {
-    "torch.compile": _compiled_loss,
-    "PyTorch's chunked loss": _chunked_loss,
-    "Liger": _liger_loss,
-    "Liger with 16x chunks": functools.partial(_liger_loss, chunks=16),
-    "CCE": _cut_loss,
-    "CCE unfiltered": functools.partial(_cut_loss, exact=True),
-}
+def _require_gpu(hidden: Tensor) -> None:
+    if not hidden.is_cuda:
+        raise RuntimeError("it needs a GPU")
+
+
+def loss_peers(fixed_shapes: bool) -> dict[str, Loss]:
+    """Without `fixed_shapes`, torch.compile compiles once for all row counts, as training would need."""
+    peers: dict[str, Loss] = {
+        "Liger": _liger_loss,
+        "Liger with 16x chunks": functools.partial(_liger_loss, chunk_mem_const=16),
+        "CCE": _cut_loss,
+        "CCE unfiltered": functools.partial(_cut_loss, filter_eps=None),
+        "PyTorch's chunked loss": _chunked_loss,
+    }
+    if fixed_shapes:
+        return peers | {COMPILED: functools.partial(compiled, eager_loss)}
+    return peers | {f"{COMPILED} for any rows": _compiled_for_any_rows}
