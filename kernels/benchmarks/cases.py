@@ -168,8 +168,7 @@ class AlignCase:
             **_backends(partial(latent_alignment_loss, states, index, targets, weights), like),
         }
         if self.in_decoder:
-            floor = "adding up as many gradients", partial(_add_up, states)
-            return _calls(gathering, forwards, floor, leaves, retain_graph=True)
+            return _calls(gathering, forwards, _adding_up(states), leaves, retain_graph=True)
         if peers and self.has_targets:
             forwards[COMPILED] = partial(compiled, _gathered_cosine, states, positions, targets)
         # Each pass reads the positions and their targets, and backward writes every token.
@@ -233,7 +232,12 @@ def _cosine_distance(chosen: Tensor, targets: Tensor) -> Tensor:
     return (1 - F.cosine_similarity(chosen.float(), targets.float(), dim=-1)).mean()
 
 
-def _add_up(states: list[Tensor]) -> None:
-    total = torch.zeros_like(states[0])
-    for layer in states[1:]:
-        total += torch.zeros_like(layer)
+def _adding_up(states: list[Tensor]) -> tuple[str, Callable[[], object]]:
+    total, own = torch.empty_like(states[0]), torch.empty_like(states[0])
+
+    def add_up() -> None:
+        total.zero_()
+        for _ in states[1:]:
+            total.add_(own.zero_())
+
+    return "adding up as many gradients", add_up

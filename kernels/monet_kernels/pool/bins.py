@@ -57,6 +57,25 @@ class Bins:
         bins = bins.index_select(0, tokens.argsort(stable=True))
         return SparseRows(_starts(tokens.bincount(minlength=self.tokens)), bins, counts.index_select(0, bins))
 
+    @property
+    def by_token_in_short(self) -> tuple[SparseRows, Tensor]:
+        """`by_token` as a few rows, and each token's row among them.
+
+        Most tokens lie in one bin or none. So there is a row for each bin, an empty one, and one for
+        each token that bins share.
+        """
+        (starts, columns, divisors), sizes = self.by_token, self._entries[0]
+        counts, bins = starts.diff(), torch.arange(len(self), device="cpu")
+        is_shared = counts > 1
+        of_shared = is_shared.repeat_interleave(counts)
+        rows = SparseRows(
+            _starts(torch.cat([torch.ones_like(bins), bins.new_zeros(1), counts[is_shared]])),
+            torch.cat([bins, columns[of_shared]]),
+            torch.cat([sizes, divisors[of_shared]]),
+        )
+        choices = len(self) + is_shared * is_shared.cumsum(0)
+        return rows, choices.masked_scatter_(counts == 1, columns[~of_shared])
+
     @cached_property
     def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each bin's size, and each entry's bin and token.

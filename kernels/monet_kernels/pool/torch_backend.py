@@ -7,29 +7,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from monet_kernels._transfer import upload
-from monet_kernels.pool.bins import Bins, SparseRows
+from monet_kernels.pool.bins import Bins
 
 _UPCAST_ROWS = 256
 
 
 def pool(layers: Sequence[Tensor], bins: Bins, out: Tensor) -> None:
-    matrix = _Matrix(bins.by_bin, out.device)
+    matrix = _Matrix(*upload(bins.by_bin, out.device))
     for layer, pooled in zip(layers, out, strict=True):
         pooled.copy_(matrix.times(layer))
 
 
 def spread(grad_pooled: Sequence[Tensor], bins: Bins, grad_layers: Sequence[Tensor]) -> None:
-    matrix = _Matrix(bins.by_token, grad_layers[0].device)
+    """Computes the few distinct rows of a gradient, so that the whole of it is written only once."""
+    rows, choices = bins.by_token_in_short
+    choices, *parts = upload([choices, *rows], grad_layers[0].device)
+    matrix = _Matrix(*parts)
     for source, grad in zip(grad_pooled, grad_layers, strict=True):
-        grad.copy_(matrix.times(source.float()))
+        torch.index_select(matrix.times(source.float()).to(grad.dtype), 0, choices, out=grad)
 
 
 class _Matrix:
-    """Sparse rows on a device."""
+    """`SparseRows` on a device."""
 
-    def __init__(self, rows: SparseRows, device: torch.device) -> None:
-        self._starts, self._columns, divisors = upload(rows, device)
-        self._values = divisors.float().reciprocal_()
+    def __init__(self, starts: Tensor, columns: Tensor, divisors: Tensor) -> None:
+        self._starts, self._columns, self._values = starts, columns, divisors.float().reciprocal_()
 
     def times(self, dense: Tensor) -> Tensor:
         """In fp32."""
