@@ -21,7 +21,7 @@ from monet_kernels.loss.rows import WeightedRows, equal_chunks
 
 # Rows and columns. A CPU's slab stays in its cache. A GPU's is 132 tiles of 256 columns wide, one for
 # each multiprocessor of an H100. The width never follows the row count, so nothing recompiles.
-SLABS = {"cpu": (1024, 2048), "gpu": (2048, 33_792)}
+SLABS = {"cpu": (1024, 3072), "gpu": (2048, 33_792)}
 
 GAIN = 2.0**11
 """On the terms as they are stored, so that fp16 keeps the small ones."""
