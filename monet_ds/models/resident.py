@@ -1,14 +1,12 @@
-"""Modules for passes that train nothing: constant weights, no dropout, and no gather for each call."""
+"""Copies of modules with whole, constant weights, for passes that train nothing."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from types import MethodType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import GradientCheckpointingLayer
 
 from monet_ds import distributed
 
@@ -51,34 +49,10 @@ def resident_twin(module: nn.Module, without: Collection[nn.Module] = ()) -> Any
                 for name, each in original._modules.items()
                 if each is not None and each not in without
             },
-            training=_still_trains(original),
         )
         return twin
 
     return copy(module)
-
-
-@contextmanager
-def held_constant(module: nn.Module) -> Iterator[Any]:
-    """The module itself, where its weights have no room. Every rank must make the same calls."""
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    modes = {each: each.training for each in module.modules()}
-    for parameter in trained:
-        parameter.requires_grad_(False)
-    for each in modes:
-        each.training = _still_trains(each)
-    try:
-        yield module
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
-        for each, training in modes.items():
-            each.training = training
-
-
-def _still_trains(module: nn.Module) -> bool:
-    """A layer reads its own mode only to decide on checkpointing."""
-    return module.training and isinstance(module, GradientCheckpointingLayer)
 
 
 def _parameters(module: nn.Module, without: Collection[nn.Module]) -> list[Any]:

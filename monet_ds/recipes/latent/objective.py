@@ -18,8 +18,8 @@ changing how z is produced. ZeRO-3 can walk a graph only once, so g is found bef
 Only the main pass goes through ZeRO-3, where the weights have room to stay whole for the first two.
 """
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,7 @@ from torch import Tensor, nn
 from monet_ds.data.tensors import Targets, to_tensor
 from monet_ds.engine.recipe import Backprop, Loss
 from monet_ds.models import resident
+from monet_ds.models.modes import weights_constant
 from monet_ds.models.options import attention_on
 from monet_ds.models.packed_attention import Memory, Packing
 from monet_ds.models.qwen_vl import DecoderInput, decode, encode_images, merge_images
@@ -181,11 +182,15 @@ class LatentModel(nn.Module):
             ALIGNMENT: alignment_sum(states, span, batch, targets, self.run),
         }
 
-    def _constant(self, with_head: bool) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _constant(self, with_head: bool) -> Iterator[Any]:
+        """The decoder and the head, for passes that train nothing."""
         parts = nn.ModuleList([self.decoder, self.student.head if with_head else nn.Identity()])
         if self._stays_resident:
-            return nullcontext(resident.resident_twin(parts, without=[self.decoder.embed_tokens]))
-        return resident.held_constant(parts)
+            yield resident.resident_twin(parts, without=[self.decoder.embed_tokens])
+        else:
+            with weights_constant(parts):
+                yield parts
 
     def _packing(self, spans: list[Span], like: Tensor, memory: Memory | None = None) -> Packing:
         return Packing(spans, like, attention_on(like.device, self.run), memory)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monet_ds import distributed
 from monet_ds.data.tensors import to_tensor
+from monet_ds.models.modes import inference
 from monet_ds.models.options import attention_on
 from monet_ds.models.packed_attention import Memory, Packing
 from monet_ds.models.qwen_vl import DecoderInput, decode
@@ -32,26 +33,25 @@ class Rollout:
         """With the latents found so far in their slots."""
         self.memory = Memory(*sequences.token_ids.shape)
 
-    @torch.no_grad()
     def fill(self) -> Tensor:
         """Returns the latents, [slots, D]."""
-        for span in self._rounds():
-            self._feed(span)
+        with inference(self._decoder):
+            for span in self._rounds():
+                self._feed(span)
         slots = self._sequences.slots
         return self.inputs.embeddings[self._index(slots.rows, slots.columns)]
 
-    @torch.no_grad()
     def read(self, marks: Marks, all_layers: bool) -> Tensor:
         """Fills too, and returns the states at the marks: [layers, marks, D]."""
         like, layers = self.inputs.embeddings, len(self._decoder.layers) + 1 if all_layers else 1
         states = like.new_empty(layers, len(marks), like.shape[-1])
-        for span in self._rounds(marks.ends):
-            numbers = np.flatnonzero(span.covers(marks.rows, marks.columns))
-            if not len(numbers):
-                self._feed(span)
-                continue
-            places, tokens = self._index(numbers, marks.within(span)[numbers])
-            states[:, places] = self._feed_and_select(span, tokens, all_layers)
+        with inference(self._decoder):
+            for span in self._rounds(marks.ends):
+                if len(numbers := np.flatnonzero(span.covers(marks.rows, marks.columns))):
+                    places, tokens = self._index(numbers, marks.within(span)[numbers])
+                    states[:, places] = self._feed_and_select(span, tokens, all_layers)
+                else:
+                    self._feed(span)
         return states
 
     def _rounds(self, last_ends: np.ndarray | None = None) -> Iterator[Span]:
