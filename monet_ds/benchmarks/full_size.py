@@ -21,6 +21,8 @@ _LLADA = {
     "llada-8b": {"d_model": 4096, "n_layers": 32, "n_heads": 32, "mlp_hidden_size": 12288},
     "llada-1b": {"d_model": 2048, "n_layers": 12, "n_heads": 16, "mlp_hidden_size": 5632},
     "llada-small": {"d_model": 768, "n_layers": 8, "n_heads": 12, "mlp_hidden_size": 2048},
+    # As many modules as the 8B, with next to nothing to compute: its step is the host's share.
+    "llada-thin": {"d_model": 16, "n_layers": 32, "n_heads": 2, "mlp_hidden_size": 48},
 }
 _LLADA_VOCAB, _QWEN_VOCAB = 126_464, 151_936
 # The decoder's width, layers, heads and MLP; the tower's; its DeepStack layers; whether the head is tied.
