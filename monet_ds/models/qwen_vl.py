@@ -137,6 +137,18 @@ def encode_images(pretrained: Any, images: Images) -> ImageFeatures:
     return ImageFeatures(output.pooler_output, list(getattr(output, "deepstack_features", ())))
 
 
+def encode_both(pretrained: Any, first: Images, second: Images) -> tuple[ImageFeatures, ImageFeatures]:
+    """In one pass, and so with one gather of the tower."""
+    joined = Images(torch.cat([first.patches, second.patches]), np.concatenate([first.grids, second.grids]))
+    features = encode_images(pretrained, joined)
+    count = len(first.patches) // pretrained.model.visual.spatial_merge_size**2
+
+    def part(rows: slice) -> ImageFeatures:
+        return ImageFeatures(features.embeddings[rows], [level[rows] for level in features.deepstack])
+
+    return part(slice(count)), part(slice(count, None))
+
+
 def merge_images(
     token_embeddings: Tensor, positions: Tensor, is_image: np.ndarray, features: ImageFeatures
 ) -> DecoderInput:

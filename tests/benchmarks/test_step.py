@@ -1,4 +1,3 @@
-
 import pytest
 
 from monet_ds.benchmarks.launching import figures_from

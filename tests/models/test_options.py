@@ -24,10 +24,11 @@ GPU = torch.device("cuda")
 )
 def test_ligers_kernels_change_only_rounding_and_only_their_own_model(tmp_path, recipe, family, request):
     rope = pytest.importorskip("liger_kernel.transformers").liger_rotary_pos_emb
+    checkpoint = request.getfixturevalue(family)
 
     def run(*overrides):
         torch.manual_seed(0)
-        config = make_config(tmp_path, recipe, request.getfixturevalue(family), "lora={}", *overrides)
+        config = make_config(tmp_path, recipe, checkpoint, "lora={}", *overrides)
         model = build_recipe(config).build_model(Placement(torch.float32, DEVICE))
         disturb(model)
         decoder = getattr(model, "student", model).pretrained.get_decoder()

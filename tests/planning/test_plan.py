@@ -44,6 +44,7 @@ def size_of(folder):
         ("tiny-flexmdm", ["lora.rank=64"]),
         ("tiny-latent", []),
         ("tiny-latent", ["latent.stage=3", "latent.teacher_ema=true"]),
+        ("tiny-latent", ["latent.resident_weights=never"]),
     ],
 )
 def test_parameters_traffic_and_disk_are_those_of_a_real_run(tmp_path, preset, overrides):

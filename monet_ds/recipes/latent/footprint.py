@@ -66,6 +66,8 @@ def _gathers(model: LatentModel, slots: int) -> list[tuple[nn.Module, int]]:
     ]
     if teacher:
         gathers.append((teacher.pretrained or decoder, 1))
+        if not (teacher.pretrained or teacher.plan.shares_vision):
+            gathers.append((model.student.pretrained.model.visual, 1))
         if settings.teacher_stage == 2 and not is_resident:
             gathers.append(
                 ((teacher.pretrained or model.student.pretrained).model.language_model.layers, slots)

@@ -74,16 +74,17 @@ class LatentModel(nn.Module):
     def loss(self, batch: LatentBatch, backprop: Backprop | None) -> Loss:
         """Every rank calls the same modules of ZeRO-3's, whatever its own rows hold."""
         pretrained, sequences = self.student.pretrained, batch.student
-        features = encode_images(pretrained, batch.images)
+        targets, aligns = batch.cached, bool(self.settings.alignment_weight)
+        if self.teacher and batch.teacher:
+            features, teachers = self.teacher.encode(pretrained, batch.images, batch.teacher)
+            targets = self.teacher.targets(batch.teacher, pretrained, teachers, self._stays_resident)
+        else:
+            features = encode_images(pretrained, batch.images)
         embeddings = self.student.embed(sequences.token_ids)
         inputs = merge_images(embeddings, sequences.positions, sequences.is_image, features)
         if not self.settings.has_blocks:
             return Loss(self._main_pass(inputs, batch, None, aligns=False)[0])
 
-        targets, aligns = batch.cached, bool(self.settings.alignment_weight)
-        if self.teacher and batch.teacher:
-            student = (pretrained, batch.images, features)
-            targets = self.teacher.targets(batch.teacher, student, self._stays_resident)
         latents, probed = self._before_main_pass(inputs, batch, targets, backprop)
         slots = to_tensor(np.stack([sequences.slots.rows, sequences.slots.columns]), latents.device)
         inputs = replace(inputs, embeddings=inputs.embeddings.index_put(tuple(slots), latents))

@@ -1,8 +1,8 @@
 """The teacher, whose states are the alignment's targets: frozen, or an average of the student."""
 
 import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from monet_ds.models.qwen_vl import (
     ImageFeatures,
     Images,
     decode,
+    encode_both,
     encode_images,
     load_processor,
     merge_images,
@@ -92,21 +93,30 @@ class Teacher(nn.Module):
         theirs = dict(student.named_parameters(remove_duplicate=False))
         return [(theirs[name], own) for name, own in self.named_parameters() if theirs[name] is not own]
 
+    def encode(
+        self, student: Any, images: Images, batch: TeacherBatch
+    ) -> tuple[ImageFeatures, ImageFeatures]:
+        """The features of the student's `images`, and the teacher's. A shared tower runs once."""
+        if not self.plan.shares_vision:
+            return encode_images(student, images), self._encode_alone(batch.images or images, student)
+        if batch.images is None:
+            features = encode_images(student, images)
+            return features, features
+        return encode_both(student, images, batch.images)
+
     def targets(
         self,
         batch: TeacherBatch,
-        student: tuple[Any, Images, ImageFeatures] | None = None,
+        student: Any = None,
+        features: ImageFeatures | None = None,
         resident: bool = True,
     ) -> Tensor:
-        """[layers, aligned positions, D]. `student` is its model, its images and their features."""
+        """[layers, aligned positions, D]. Beside a `student`, the features come from `encode`."""
         config, sequences = self.plan.config, batch.sequences
-        students_model, students_images, features = student or (None, None, None)
-        pretrained: Any = students_model if self.pretrained is None else self.pretrained
-        with inference(pretrained), adapters_off(pretrained) if self.pretrained is None else nullcontext():
-            if features is None or batch.images is not None or not self.plan.shares_vision:
-                images = batch.images or students_images
-                assert images is not None
-                features = encode_images(students_model if self.plan.shares_vision else pretrained, images)
+        if features is None:
+            assert batch.images is not None
+            features = self._encode_alone(batch.images, student)
+        with self._teaching(student) as pretrained:
             embeddings = pretrained.get_input_embeddings()(sequences.token_ids)
             if self.input_rows is not None:
                 embeddings = self.input_rows(sequences.token_ids, embeddings)
@@ -117,6 +127,17 @@ class Teacher(nn.Module):
             if resident:
                 decoder = resident_twin(decoder, without=[decoder.embed_tokens])
             return self._in_rollout(Rollout(decoder, inputs, sequences, config, not resident), batch)
+
+    @contextmanager
+    def _teaching(self, student: Any) -> Iterator[Any]:
+        """Without weights of its own, it is the student without its adapters."""
+        pretrained = student if self.pretrained is None else self.pretrained
+        with inference(pretrained), adapters_off(pretrained) if self.pretrained is None else nullcontext():
+            yield pretrained
+
+    def _encode_alone(self, images: Images, student: Any) -> ImageFeatures:
+        with self._teaching(student) as pretrained:
+            return encode_images(pretrained, images)
 
     def _in_one_pass(self, decoder: Any, inputs: DecoderInput, batch: TeacherBatch) -> Tensor:
         """No layer's states are kept whole."""
