@@ -71,6 +71,19 @@ def test_logits_that_step_up_or_down_between_slabs(backend, dtype, step, small_s
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("levels", [(-120, -120, -120), (-30, -30, -30), (-30, 30, 95)])
+def test_logits_far_from_zero(backend, levels, small_slabs):
+    hidden, head, targets, weights = problem()
+    hidden, head = with_bias(hidden, head, torch.tensor(levels).repeat_interleave(48)[:131])
+    check(
+        [hidden],
+        lambda h: masked_diffusion_loss(h, head, targets, weights, backend=backend),
+        lambda h: reference(h @ head.double().T, targets, weights),
+        rounding=2e-5,
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_peak_late_in_a_wide_slab(backend, dtype):
     hidden, head, targets, weights = problem((4,), vocab=9001, dtype=dtype)

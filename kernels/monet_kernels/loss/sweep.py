@@ -7,7 +7,7 @@ For the logits l of a row with the target t, and a shift s near the largest of t
     gradient = weight * sigmoid(d) * (sums / Z - matrix[t])
 
 With the target left out of the sums, nothing cancels where the model is nearly certain of it.
-`running` holds each row's s, Z and l_t. Z is at least 1, unless there is no other logit.
+`running` holds each row's s, Z and l_t. Z is 0 only if there is no other logit.
 """
 
 from collections.abc import Sequence
@@ -43,13 +43,15 @@ def sweep(
     losses = rows.index.new_empty(len(rows), dtype=torch.float32)
     chunks = equal_chunks(len(rows), most_rows)
     logits_buffer = losses.new_empty(chunks[0].stop * min(columns, vocab))
+    is_in_place = dtype == torch.float32 and backend.OVERWRITES_LOGITS
     terms_buffer = logits_buffer
-    if any(needed) and not (dtype == torch.float32 and backend.OVERWRITES_LOGITS):
+    if any(needed) and not is_in_place:
         terms_buffer = torch.empty_like(logits_buffer, dtype=dtype)
 
     for chunk in chunks:
         count = chunk.stop - chunk.start
         inputs = [source.index_select(0, rows.index[chunk]) for source in features]
+        is_shifted = not (is_in_place and losses.is_cpu)  # only a CPU can look at the sums without waiting
         for start in range(0, vocab, columns):
             slabs = [matrix[start : start + columns] for matrix in matrices]
             shape = (count, slabs[0].shape[0])
@@ -61,7 +63,13 @@ def sweep(
                 sums = {number: grad[chunk] for number, grad in enumerate(grads[::2]) if grad is not None}
 
             terms = _front(terms_buffer, shape)
-            backend.exponentiate(logits, start, targets, running, [*sums.values()], terms if sums else None)
+            if not is_shifted and not backend.exponentiate_unshifted(logits, start, targets, running):
+                is_shifted = True
+                logits_into(logits, inputs, slabs)
+            if is_shifted:
+                backend.exponentiate(
+                    logits, start, targets, running, [*sums.values()], terms if sums else None
+                )
             for number, each in sums.items():
                 matmul_into(each, terms, slabs[number], add=start > 0)
         del inputs  # before the next chunk's are gathered

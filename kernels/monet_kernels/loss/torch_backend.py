@@ -11,6 +11,8 @@ from monet_kernels.loss.sweep import GAIN, LOWEST_SHIFT
 OVERWRITES_LOGITS = True
 """In fp32 a slab's `terms` are its logits, and have no gain."""
 
+_UNSHIFTED_RANGE = 2.0**64
+
 
 def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
     """Each row's loss. Writes `scales * (softmax - onehot)` to `grad`, and destroys `logits`."""
@@ -38,12 +40,7 @@ def exponentiate(
     if start == 0:
         shift.fill_(LOWEST_SHIFT)
         partition.zero_()
-    wanted = targets[:, None] - start
-    column = wanted.clamp(0, logits.shape[1] - 1)
-    is_here, picked = column == wanted, logits.gather(1, column)
-    target_logit.copy_(picked.where(is_here, target_logit))
-    logits.scatter_(1, column, picked.masked_fill_(is_here, -torch.inf))
-
+    _take_out_targets(logits, targets[:, None] - start, target_logit)
     peak = torch.maximum(shift, logits.amax(1, keepdim=True))
     factor = (shift - peak).exp_()
     shift.copy_(peak)
@@ -54,12 +51,33 @@ def exponentiate(
         each.mul_(factor)
 
 
+def exponentiate_unshifted(logits: Tensor, start: int, targets: Tensor, running: Tensor) -> bool:
+    """As `exponentiate` in fp32, with the shift 0, which spares three of five passes.
+
+    False if a partition leaves the safe range. The slab is then destroyed, and has not been taken in.
+    """
+    _, partition, target_logit = (running if start else running.zero_()).split(1, 1)
+    _take_out_targets(logits, targets[:, None] - start, target_logit)
+    total = logits.exp_().sum(1, keepdim=True).add_(partition)
+    lowest, highest = total.aminmax()
+    if is_safe := float(lowest) > 1 / _UNSHIFTED_RANGE and float(highest) < _UNSHIFTED_RANGE:
+        partition.copy_(total)
+    return is_safe
+
+
+def _take_out_targets(logits: Tensor, wanted: Tensor, target_logit: Tensor) -> None:
+    column = wanted.clamp(0, logits.shape[1] - 1)
+    is_here, picked = column == wanted, logits.gather(1, column)
+    target_logit.copy_(picked.where(is_here, target_logit))
+    logits.scatter_(1, column, picked.masked_fill_(is_here, -torch.inf))
+
+
 def finish(
     running: Tensor, targets: Tensor, weights: Tensor, losses: Tensor, sums: Tensor | None, matrix: Tensor
 ) -> None:
     """After the last slab: write `losses`, and turn `sums` into the gradient of `matrix`'s features."""
     shift, partition, target_logit = running.unbind(1)
-    partition, ignored = partition.clamp(min=1), weights == 0
+    partition, ignored = partition.masked_fill(partition == 0, 1), weights == 0
     log_odds = partition.log() + (shift - target_logit)
     losses.copy_(F.softplus(log_odds).masked_fill_(ignored, 0))
     if sums is not None:
