@@ -18,10 +18,11 @@ class Crossings(TorchDispatchMode):
 
     def __init__(self, answer=None):
         super().__init__()
-        self.answer, self.counts = answer, Counter()
+        self.answer, self.counts, self.order = answer, Counter(), []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        self.order.append(op.overloadpacket.__name__)
         if op is torch.ops.aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
             if args[0].is_meta:
                 self.counts["waits"] += 1
@@ -42,6 +43,14 @@ def test_the_loss_waits_only_to_find_its_rows(trains):
     assert crossings(dry_run.run_loss, 64, empty(30, dtype=torch.int64), head) == {}
     assert crossings(dry_run.run_loss, 64, torch.arange(30), head) == {"uploads": 1}
     assert crossings(dry_run.run_loss, 64, None, head, answer=[30, 0]) == {"waits": 1}
+
+
+def test_given_rows_are_checked_on_the_device_after_the_products_are_queued():
+    with dry_run.launching(), Crossings() as seen:
+        dry_run.run_loss(64, empty(30, dtype=torch.int64), empty(1000, WIDTH))
+    assert [name for name in seen.order if name in ("addmm", "_assert_async")] == 2 * ["addmm"] + 3 * [
+        "_assert_async"
+    ]
 
 
 def test_pooling_uploads_once_a_pass_and_waits_only_for_positions_on_the_device():
