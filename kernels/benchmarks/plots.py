@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 from html import escape
+from itertools import cycle
 
 from cases import OURS, LossCase
 from report import title
@@ -14,7 +15,18 @@ from trial import Record, Results
 _WIDTH, _LINE, _TOP = 960, 20, 64
 _UNITS = {"ms": "ms a call", "gpu_ms": "ms when queued", "peak_mib": "MiB"}
 _OUR_COLOUR, _PEER_COLOUR, _FLOOR_COLOUR = "#d55e00", "#7f9db9", "#222222"
-_PEER_COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#999933", "#888888")
+_DASHES = {"all rows": "6 4", "finding the rows": "6 4", "PyTorch": "2 3"}
+_PEER_COLOURS = (
+    "#0072b2",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#7a5195",
+    "#999933",
+    "#888888",
+    "#8c564b",
+)
 
 
 def plots(results: Results, caption: str) -> Iterator[tuple[str, str]]:
@@ -84,18 +96,11 @@ def _lines(points: dict[float, dict[str, Record]], key: str) -> tuple[list[str],
             _path([(left, y(tick)), (right, y(tick))], "#e4e4e4"),
             _text(left - 8, y(tick) + 4, _figure(tick), "end"),
         ]
-    peers = list(dict.fromkeys(name.rsplit(", ", 1)[0] for name in series))
+    peers = list(dict.fromkeys(name.rsplit(", ", 1)[0] for name in series if not name.startswith(OURS)))
+    colours = dict(zip(peers, cycle(_PEER_COLOURS)))
     for row, (name, own) in enumerate(series.items()):
-        colour = _colour(
-            name, own[0][1], _PEER_COLOURS[peers.index(name.rsplit(", ", 1)[0]) % len(_PEER_COLOURS)]
-        )
-        dashes = (
-            "6 4"
-            if name.endswith(("all rows", "finding the rows"))
-            else "2 3"
-            if name.endswith("PyTorch")
-            else ""
-        )
+        colour = _colour(name, own[0][1], colours.get(name.rsplit(", ", 1)[0], _OUR_COLOUR))
+        dashes = _DASHES.get(name.rsplit(", ", 1)[-1], "")
         places, level = [(x(position), y(record[key])) for position, record in own], _TOP + _LINE * row
         shapes += [
             _path(places, colour, dashes),

@@ -72,9 +72,9 @@ def test_alignment_uploads_once_and_waits_only_for_positions_on_the_device():
     }
 
 
-def held_on_a_gpu(rows, head, **options):
+def held_on_a_gpu(rows, head, trains_adapter=False):
     hidden, reduced = empty(rows, WIDTH, trains=True), empty(rows, 8, trains=True)
-    lora = (reduced, empty(len(head), 8, trains=True)) if options.get("trains_adapter") else None
+    lora = (reduced, empty(len(head), 8, trains=True)) if trains_adapter else None
     targets, weights, listed = (
         empty(rows, dtype=dtype) for dtype in (torch.int64, torch.float32, torch.int64)
     )

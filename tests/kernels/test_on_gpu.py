@@ -26,24 +26,27 @@ def problem(rows, width, vocab):
     )
 
 
-def test_the_loss_at_an_8b_models_shape():
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_the_loss_at_an_8b_models_shape(trains_head):
     hidden, head, targets, weights = problem(3001, 4096, 151_936)
-    loss = masked_diffusion_loss(hidden, head, targets, weights)
+    loss = masked_diffusion_loss(hidden, head.requires_grad_(trains_head), targets, weights)
     leaves = [each.detach().float().requires_grad_() for each in (hidden, head)]
     expected = (F.cross_entropy(leaves[0] @ leaves[1].T, targets, reduction="none") * weights).sum()
     assert_near(loss, expected, 2e-5)
-    for grad, wanted in zip(
-        torch.autograd.grad(loss, [hidden, head]), torch.autograd.grad(expected, leaves), strict=True
-    ):
+    count = 1 + trains_head
+    grads = torch.autograd.grad(loss, [hidden, head][:count])
+    for grad, wanted in zip(grads, torch.autograd.grad(expected, leaves[:count]), strict=True):
         assert (grad - wanted).norm() < 2**-8 * wanted.norm()
 
 
 def test_no_op_waits_for_the_device_when_it_is_given_its_rows():
     hidden, head, targets, weights = problem(64, 128, 1000)
     rows = weights.nonzero().flatten()
+    host_rows = rows.cpu()
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = masked_diffusion_loss(hidden, head, targets, weights, rows=rows)
+        loss = loss + masked_diffusion_loss(hidden, head.detach(), targets, weights, rows=host_rows)
         pooled = adaptive_latent_pool([hidden, hidden], torch.arange(20), torch.tensor([0, 20]), 4)
         aligned = latent_alignment_loss([hidden, hidden], torch.arange(4), pooled.detach(), weights[:4])
         (loss + pooled.sum() + aligned).backward()
