@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs the kernel benchmarks on one GPU. From the root of a checkout, with your Python environment active:
 #
-#   sbatch --gpus-per-node 1 launch/kernels.sbatch [--peers] [--sweep] [--json FILE]
+#   sbatch --gpus-per-node 1 launch/kernels.sbatch [--out DIR] [--seconds N]
 #
 #SBATCH --job-name=monet-kernels
 #SBATCH --nodes=1

@@ -53,6 +53,7 @@ class Footprint(NamedTuple):
     supervised: int
     """The most positions that the loss can cover."""
     head: Tensor
+    head_has_adapter: bool
     gathers: Sequence[tuple[nn.Module, int]]
     """How often a micro-batch needs each module's weights."""
     reductions: Sequence[tuple[nn.Module, int]]

@@ -118,5 +118,5 @@ def _activations(census: Census, layout: Layout) -> tuple[int, int, int]:
     return (
         rows * held,
         rows * working,
-        working_bytes(rows * footprint.supervised, footprint.head, census.device),
+        working_bytes(rows * footprint.supervised, footprint.head, census.device, footprint.head_has_adapter),
     )

@@ -86,6 +86,7 @@ def decoder_footprint(model: TrainableModel, stack: Stack, length: int) -> Footp
         other_bytes=STATES_OUTSIDE_LAYERS * stack.input,
         supervised=length,
         head=model.head.weight,
+        head_has_adapter=model.head.has_lora,
         gathers=[(decoder.layers, 2), (model.head, 2), *embedding_gathers(decoder)],
         reductions=[(model, 1)],
     )

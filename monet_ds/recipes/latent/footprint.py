@@ -40,6 +40,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
         + length**2,
         supervised=len(batch.targets.rows),
         head=student.head.weight,
+        head_has_adapter=student.head.has_lora,
         gathers=_gathers(model, len(batch.student.slots)),
         reductions=[(student, 1)],
         resident=Resident(
