@@ -4,12 +4,17 @@ MODEL and all further arguments are those of the step benchmark.
 """
 
 import argparse
-import json
 import math
-from pathlib import Path
 from typing import Any
 
-from monet_ds.benchmarks.launching import TRAFFIC_COLUMNS, in_turns, traffic_cells
+from monet_ds.benchmarks.launching import (
+    TRAFFIC_COLUMNS,
+    add_comparison_options,
+    in_turns,
+    report,
+    run_main,
+    traffic_cells,
+)
 
 _SAME_LOSS = 1e-2
 """Room for bf16."""
@@ -31,18 +36,15 @@ def as_table(figures: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=1, help="how often to run each")
-    parser.add_argument("--out", type=Path, help="write the figures to this JSON file")
+    parser.add_argument("model", metavar="MODEL")
+    add_comparison_options(parser)
     arguments, words = parser.parse_known_args()
-    cases = {name: [*words, "--trainer", name] for name in ("monet-ds", "transformers")}
+    cases = {name: [arguments.model, *words, "--trainer", name] for name in ("monet-ds", "transformers")}
     figures = in_turns(cases, arguments.ranks, arguments.rounds)
-    if arguments.out:
-        arguments.out.write_text(json.dumps(figures, indent=2))
-    print(as_table(figures))
+    report(as_table(figures), figures, arguments.out)
     if not math.isclose(*(own["first_loss"] for own in figures.values()), rel_tol=_SAME_LOSS):
         raise SystemExit("The first losses differ, so the two did not do the same work.")
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -36,12 +36,14 @@ def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> l
     brief = ["train.max_steps=3", "train.global_batch_size=2"] if is_rehearsal else ["train.max_steps=5"]
     shared = ["lora={}", *brief, "--folder", models, "--tokens", 128 if is_rehearsal else 1024]
 
+    ranks = 2 if torch.cuda.device_count() > 1 else 1
+
     def module(name: str, *arguments: object) -> list[object]:
         return ["-m", f"monet_ds.benchmarks.{name}", *arguments]
 
     def comparison(name: str, needs_seconds: float, *arguments: object) -> Part:
         return Part(
-            name, module(name, "--ranks", 1, "--out", out / f"{name}.json", *arguments), needs_seconds
+            name, module(name, "--ranks", ranks, "--out", out / f"{name}.json", *arguments), needs_seconds
         )
 
     kernels = ["kernels/benchmarks/run.py", "--out", out / "kernels", "--seconds", round(seconds / 4)]
@@ -53,6 +55,7 @@ def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> l
         Part("kernels", kernels),
         comparison("beside_trainer", 150, large_llada, *shared),
         comparison("stages", 120, *brief),
+        Part("two_ranks", ["-m", "pytest", "-q", "tests/recipes/latent/test_training.py"], 240),
     ]
 
 

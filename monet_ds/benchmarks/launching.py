@@ -1,15 +1,48 @@
-"""Running a part of a benchmark on ranks of its own, so that no part inherits another's memory."""
+"""What the step's benchmarks share. Each case runs on ranks of its own, so as to inherit no memory."""
 
+import argparse
 import json
 import os
 import statistics
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from monet_ds.cluster.handover import local_command
+from monet_ds.errors import UserError
+from monet_ds.files import writing
 
 TRAFFIC_COLUMNS = "Collectives | MiB gathered | MiB reduced"
+
+
+def run_main(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_comparison_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ranks", type=positive, default=2)
+    parser.add_argument("--rounds", type=positive, default=1, help="how often to run each case")
+    parser.add_argument("--out", type=Path, help="write the figures to this JSON file")
+
+
+def report(table: str, figures: Mapping[str, Any], out: Path | None) -> None:
+    print(table)
+    if out:
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            out.write_text(json.dumps(figures, indent=2))
 
 
 def run_on_ranks(ranks: int, module: str, arguments: Sequence[object]) -> str:

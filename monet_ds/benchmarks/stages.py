@@ -6,14 +6,22 @@ small, so that the decoder makes the cost. Further arguments are KEY=VALUE overr
 """
 
 import argparse
-import json
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from monet_ds.benchmarks.full_size import WORD, picture, write_model
-from monet_ds.benchmarks.launching import TRAFFIC_COLUMNS, in_turns, run_on_ranks, traffic_cells
+from monet_ds.benchmarks.full_size import MODELS, WORD, picture, write_model
+from monet_ds.benchmarks.launching import (
+    TRAFFIC_COLUMNS,
+    add_comparison_options,
+    in_turns,
+    positive,
+    report,
+    run_main,
+    run_on_ranks,
+    traffic_cells,
+)
 from monet_ds.config.loader import load_config
 from monet_ds.files import write_json
 from monet_ds.presets.sample_rows import Turn, monet_row, write_rows
@@ -97,12 +105,11 @@ def as_table(figures: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--model", default="qwen3-vl-768", help="a Qwen3-VL of the step benchmark")
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rows", type=int, default=8, help="of a step")
-    parser.add_argument("--rounds", type=int, default=1, help="how often to run each case")
+    qwens = [name for name, recipe in MODELS.items() if recipe == "latent"]
+    parser.add_argument("--model", default="qwen3-vl-768", choices=qwens)
+    parser.add_argument("--rows", type=positive, default=8, help="of a step")
     parser.add_argument("--live-teachers", action="store_true", help="also run without a cache")
-    parser.add_argument("--out", type=Path, help="write the figures to this JSON file")
+    add_comparison_options(parser)
     arguments = parser.parse_intermixed_args()
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -113,10 +120,8 @@ def main() -> None:
             if arguments.live_teachers or name in ("plain", *TARGETS)
         }
         figures = measure(configs, arguments.ranks, arguments.rounds, arguments.overrides)
-    if arguments.out:
-        arguments.out.write_text(json.dumps(figures, indent=2))
-    print(as_table(figures))
+    report(as_table(figures), figures, arguments.out)
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -18,6 +18,7 @@ import torch
 from monet_ds import distributed
 from monet_ds.benchmarks.counting import COUNTED_STEP, StepCounter
 from monet_ds.benchmarks.full_size import MODELS, write_data, write_model
+from monet_ds.benchmarks.launching import positive, run_main
 from monet_ds.config.loader import load_config
 from monet_ds.config.schema import RunConfig, TrackingSection
 from monet_ds.engine.building import choose_precision
@@ -95,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help=f"{', '.join(MODELS)}, or a config file")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--tokens", type=int, default=1024, help="the length of a row")
+    parser.add_argument("--tokens", type=positive, default=1024, help="the length of a row")
     parser.add_argument("--folder", type=Path, help="keep the model and the run here, and reuse the model")
     parser.add_argument(
         "--tensor-memory", action="store_true", help="on a CPU, count tensors only; it is slow"
@@ -134,4 +135,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -57,10 +57,14 @@ class _Watch(TrainerCallback):
 def stock_steps(config: RunConfig, recipe: Any, counter: StepCounter) -> list[dict[str, float]]:
     if config.recipe != "llada" or not config.lora:
         raise UserError("Transformers' Trainer is compared on recipe: llada with a lora section only.")
+    if config.train.liger or config.train.attention != "sdpa":
+        raise UserError("train.liger and train.attention would apply to one side only. Leave them out.")
     settings = building.checked_settings(config)
     batches = _batches(config, recipe)
     sharder = distributed.Sharder(settings) if shards_weights(settings) else None
     base = recipe.plan.skeleton.load(replace(building.whole_placement(config), sharder=sharder))
+    if sharder:
+        building.set_reuse_distance(settings, base)
     lora = config.lora
     adapters = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=recipe.plan.lora_layers

@@ -89,7 +89,7 @@ def build_model(config: RunConfig, recipe: Recipe, settings: dict[str, Any]) -> 
     model = recipe.build_model(replace(whole_placement(config), sharder=sharder))
     freeze_target(model)
     if sharder is not None:
-        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", _reuse_distance(model))
+        set_reuse_distance(settings, model)
     return model
 
 
@@ -148,14 +148,15 @@ def _check_groups(
         raise UserError("The recipe's model has no parameter that requires a gradient.")
 
 
-def _reuse_distance(model: nn.Module) -> int:
+def set_reuse_distance(settings: dict[str, Any], model: nn.Module) -> None:
     """Two layers: enough to keep a layer gathered from its recomputation until its backward.
 
     DeepSpeed scans this far ahead, in Python, from every module call of each trace that it records.
     With its default of 1e9 parameters, that takes longer than a small model's step.
     """
     layers = (layer for module in model.modules() if isinstance(module, nn.ModuleList) for layer in module)
-    return 2 * max((_count(layer.parameters()) for layer in layers), default=0)
+    distance = 2 * max((_count(layer.parameters()) for layer in layers), default=0)
+    settings["zero_optimization"].setdefault("stage3_max_reuse_distance", distance)
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

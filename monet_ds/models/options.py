@@ -24,13 +24,17 @@ def liger_on(device: torch.device, config: RunConfig) -> bool:
     return config.train.liger and device.type == "cuda"
 
 
-def check_options(config: RunConfig, device: torch.device, dtype: torch.dtype) -> None:
+def check_options(config: RunConfig, decoder: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """The decoder needs no weights yet."""
     if attention_on(device, config) == "flash":
         if dtype == torch.float32:
             raise UserError("train.attention=flash needs train.precision=bf16.")
         flash_implementation()
-    if liger_on(device, config) and find_spec("liger_kernel") is None:
-        raise UserError("train.liger needs Liger's kernels: pip install 'monet-ds[liger]'")
+    if liger_on(device, config):
+        if find_spec("liger_kernel") is None:
+            raise UserError("train.liger needs Liger's kernels: pip install 'monet-ds[liger]'")
+        if decoder.config.hidden_act != "silu" or _ROTATION not in _attention_code(decoder).__code__.co_names:
+            raise UserError(f"train.liger does not suit this {type(decoder).__name__}. Leave it off.")
 
 
 def unused_options(config: RunConfig, device: torch.device) -> list[str]:
@@ -76,9 +80,7 @@ def apply_liger(decoder: Any, device: torch.device, config: RunConfig) -> None:
     def gate(mlp: Any, states: Tensor) -> Tensor:
         return mlp.down_proj(liger_swiglu(mlp.gate_proj(states), mlp.up_proj(states)))
 
-    attend = inspect.unwrap(type(decoder.layers[0].self_attn).forward)
-    if decoder.config.hidden_act != "silu" or _ROTATION not in attend.__code__.co_names:
-        raise UserError(f"train.liger does not suit this {type(decoder).__name__}. Leave it off.")
+    attend = _attention_code(decoder)
     names = attend.__globals__ | {_ROTATION: liger_rotary_pos_emb}
     attend = FunctionType(attend.__code__, names, None, attend.__defaults__, attend.__closure__)
     for module in decoder.modules():
@@ -87,3 +89,7 @@ def apply_liger(decoder: Any, device: torch.device, config: RunConfig) -> None:
     for layer in decoder.layers:
         layer.mlp.forward = MethodType(gate, layer.mlp)
         layer.self_attn.forward = MethodType(attend, layer.self_attn)
+
+
+def _attention_code(decoder: Any) -> Any:
+    return inspect.unwrap(type(decoder.layers[0].self_attn).forward)

@@ -1,4 +1,4 @@
-"""Attention over packed spans, registered with Transformers so that its own layers call it.
+"""Attention over packed stretches, registered with Transformers so that its own layers call it.
 
 Everything else in a layer works token by token, and so runs on the packed tokens as they are. Attention
 alone puts them back in their rows, each key at its own column.
@@ -20,11 +20,13 @@ from transformers.modeling_flash_attention_utils import _flash_attention_forward
 from monet_ds.config.schema import Attention
 from monet_ds.data.tensors import to_tensor
 from monet_ds.models.options import flash_implementation
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 
 PACKED = "monet_ds_packed"
 _MASK_ALIGNMENT = 16
 """CUDA's memory-efficient kernel would copy a mask whose rows do not start at such a multiple."""
+_FLEX_VARIANTS = 128
+"""Each rule compiles anew with and without gradients, and for sizes of one."""
 
 Pair = tuple[Tensor, Tensor]
 """Keys and values."""
@@ -45,14 +47,18 @@ class Memory:
 
 
 class Packing:
-    """One pass's spans. Before its own start, a span sees the span before it, and the first `memory`."""
+    """One pass's stretches. Before its own start, each sees the one before it, and the first sees `memory`."""
 
     def __init__(
-        self, spans: Sequence[Span], like: Tensor, kernel: Attention = "sdpa", memory: Memory | None = None
+        self,
+        stretches: Sequence[Stretch],
+        like: Tensor,
+        kernel: Attention = "sdpa",
+        memory: Memory | None = None,
     ) -> None:
         """`like` gives the device and the dtype."""
-        self._grids = [Grid(span, like, kernel) for span in spans]
-        self._sizes, self._memory = list(map(len, spans)), memory
+        self._grids = [Grid(stretch, like, kernel) for stretch in stretches]
+        self._sizes, self._memory = list(map(len, stretches)), memory
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Each tensor is [tokens, heads, size], and so is the result."""
@@ -67,17 +73,17 @@ class Packing:
 
 
 class Grid:
-    """A span's tokens in their rows. Queries start at the left, and the room after them holds fillers."""
+    """A stretch's tokens in their rows. Queries start at the left, and the room after them holds fillers."""
 
-    def __init__(self, span: Span, like: Tensor, kernel: Attention) -> None:
-        self._span, self._device, self._dtype, self._kernel = span, like.device, like.dtype, kernel
-        self._rows, self._queries = len(span.starts), int(span.lengths.max())
-        self._keys, self._first = int(span.columns.max()) + 1, int(span.columns.min())
-        self._is_full = len(span) == self._rows * self._queries
+    def __init__(self, stretch: Stretch, like: Tensor, kernel: Attention) -> None:
+        self._stretch, self._device, self._dtype, self._kernel = stretch, like.device, like.dtype, kernel
+        self._rows, self._queries = len(stretch.starts), int(stretch.lengths.max())
+        self._keys, self._first = int(stretch.columns.max()) + 1, int(stretch.columns.min())
+        self._is_full = len(stretch) == self._rows * self._queries
         """Whether there are no fillers."""
         self._is_level = self._is_full and self._keys - self._first == self._queries
         """Whether all rows have the same columns, as a single row has."""
-        self._is_causal = span.rule is None and not span.starts[span.rows].any()
+        self._is_causal = stretch.rule is None and not stretch.starts[stretch.rows].any()
 
     def place(self, tokens: Tensor, earlier: Tensor | None, in_place: bool) -> Tensor:
         """Keys or values, over what `earlier` holds."""
@@ -125,13 +131,13 @@ class Grid:
         return create_block_mask(sees, self._rows, None, self._queries, self._keys, device=self._device)
 
     def _sees(self, rows: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-        rule = self._span.rule
+        rule = self._stretch.rule
         return keys <= queries if rule is None else (keys <= queries) & rule(rows, queries, keys)
 
     @cached_property
     def _bias(self) -> Tensor | None:
         """Made once. From a boolean mask, every layer would make one, and keep it for its backward."""
-        if self._is_causal or (self._span.rule is None and self._is_level and self._queries == 1):
+        if self._is_causal or (self._stretch.rule is None and self._is_level and self._queries == 1):
             return None
         columns = -(-self._keys // _MASK_ALIGNMENT) * _MASK_ALIGNMENT
         bias = torch.full(
@@ -142,19 +148,19 @@ class Grid:
     @cached_property
     def _query_columns(self) -> Tensor:
         """A filler counts as its row's first token, which sees itself, so that no softmax is empty."""
-        span, steps = self._span, np.arange(self._queries)
-        return to_tensor((span.starts[:, None] + steps) * (steps < span.lengths[:, None]), self._device)
+        stretch, steps = self._stretch, np.arange(self._queries)
+        return to_tensor((stretch.starts[:, None] + steps) * (steps < stretch.lengths[:, None]), self._device)
 
     @cached_property
     def _places(self) -> Tensor:
         """Each token's row, its column, and its flat place among the queries."""
-        span = self._span
-        as_query = span.rows * self._queries + span.columns - span.starts[span.rows]
-        return to_tensor(np.stack([span.rows, span.columns, as_query]), self._device)
+        stretch = self._stretch
+        as_query = stretch.rows * self._queries + stretch.columns - stretch.starts[stretch.rows]
+        return to_tensor(np.stack([stretch.rows, stretch.columns, as_query]), self._device)
 
     @cached_property
     def _bounds(self) -> Tensor:
-        return to_tensor(np.unique([0, *self._span.lengths.cumsum()]).astype(np.int32), self._device)
+        return to_tensor(np.unique([0, *self._stretch.lengths.cumsum()]).astype(np.int32), self._device)
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scaling: float) -> Tensor:
         return _flash_attention_forward(
@@ -173,8 +179,11 @@ class Grid:
 
 @cache
 def _flex(device_type: str) -> Any:
-    """Only the compiled form is fused."""
-    return torch.compile(flex_attention, dynamic=True) if device_type == "cuda" else flex_attention
+    """Only the compiled form is fused. Past Dynamo's limit it would quietly build the scores."""
+    if device_type != "cuda":
+        return flex_attention
+    compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    return torch._dynamo.config.patch(recompile_limit=_FLEX_VARIANTS)(compiled)
 
 
 def _attention(

@@ -23,7 +23,7 @@ from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.loading import Skeleton, reading
 from monet_ds.models.new_tokens import NewTokens
 from monet_ds.models.packed_attention import PACKED, Packing
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 
 _CLASSES = {"qwen3_vl": Qwen3VLForConditionalGeneration, "qwen2_5_vl": Qwen2_5_VLForConditionalGeneration}
 
@@ -55,10 +55,12 @@ class DecoderInput:
     deepstack: list[Tensor]
     """One row for each image token."""
 
-    def packed(self, spans: Sequence[Span]) -> "DecoderInput":
-        """The spans' tokens, as one row."""
+    def packed(self, stretches: Sequence[Stretch]) -> "DecoderInput":
+        """The stretches' tokens, as one row."""
         device, is_image = self.embeddings.device, self.is_image.ravel()
-        places = np.concatenate([span.rows * self.is_image.shape[1] + span.columns for span in spans])
+        places = np.concatenate(
+            [stretch.rows * self.is_image.shape[1] + stretch.columns for stretch in stretches]
+        )
         features = (is_image.cumsum() - 1)[places[is_image[places]]]
         tokens, images = to_tensor(np.concatenate([places, features]), device).split(
             [len(places), len(features)]

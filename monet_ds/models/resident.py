@@ -1,6 +1,7 @@
 """Copies of modules with whole, constant weights, for passes that train nothing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -14,45 +15,47 @@ _ELEMENTS_A_GATHER = 2**25
 _NO_HOOKS = [name for name in vars(nn.Module()) if "hooks" in name]
 
 
-def is_sharded(module: nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_tensor") for parameter in module.parameters())
+def needs_gathering(module: nn.Module) -> bool:
+    """One rank's shards are whole, unless they are offloaded."""
+    shards = [each.ds_tensor for each in _parameters(module, ()) if hasattr(each, "ds_tensor")]
+    return any(distributed.world_size() > 1 or each.device != distributed.device() for each in shards)
 
 
-def has_plain_shards(module: nn.Module) -> bool:
-    """ZeRO-3 can also keep them quantised, or on a disk."""
-    shards = ((each.dtype, each.ds_tensor) for each in _parameters(module, ()) if hasattr(each, "ds_tensor"))
-    return all(shard.dtype == dtype and shard.numel() == shard.ds_numel for dtype, shard in shards)
+def has_quantised_shards(module: nn.Module) -> bool:
+    return any(getattr(each, "ds_tensor", each).dtype != each.dtype for each in module.parameters())
 
 
 def whole_bytes(module: nn.Module, without: Collection[nn.Module] = ()) -> int:
     return sum(distributed.full_shape(each).numel() * each.itemsize for each in _parameters(module, without))
 
 
-def resident_twin(module: nn.Module, without: Collection[nn.Module] = ()) -> Any:
-    """A copy that ZeRO-3 knows nothing of, with whole weights. Every rank must call this.
+@contextmanager
+def resident_twin(module: nn.Module, without: Collection[nn.Module] = ()) -> Iterator[Any]:
+    """A copy that ZeRO-3 knows nothing of, with whole weights. Every rank must enter.
 
     Each rank can then run it as often as its own rows need, and ZeRO-3's trace, by which it prefetches,
     stays the same from one micro-batch to the next. The copy shares whatever is whole already.
     """
-    weights = _whole(_parameters(module, without))
+    twin = _copy(module, _whole(_parameters(module, without)), without)
+    try:
+        yield twin
+    finally:  # bound methods make cycles, and the garbage collector knows nothing of a full GPU
+        for each in twin.modules():
+            each._parameters.clear()
 
-    def copy(original: nn.Module) -> nn.Module:
-        twin = object.__new__(type(original))
-        for name, value in vars(original).items():
-            is_bound = isinstance(value, MethodType) and value.__self__ is original  # as Liger leaves them
-            vars(twin)[name] = MethodType(value.__func__, twin) if is_bound else value
-        vars(twin).update(
-            {name: type(vars(original)[name])() for name in _NO_HOOKS},
-            _parameters={name: weights.get(each) for name, each in original._parameters.items()},
-            _modules={
-                name: copy(each)
-                for name, each in original._modules.items()
-                if each is not None and each not in without
-            },
-        )
-        return twin
 
-    return copy(module)
+def _copy(original: nn.Module, weights: Mapping[Any, Tensor], without: Collection[nn.Module]) -> nn.Module:
+    twin = object.__new__(type(original))
+    for name, value in vars(original).items():
+        is_bound = isinstance(value, MethodType) and value.__self__ is original  # as Liger's are
+        vars(twin)[name] = MethodType(value.__func__, twin) if is_bound else value
+    children = ((name, each) for name, each in original._modules.items() if each not in without)
+    vars(twin).update(
+        {name: type(vars(original)[name])() for name in _NO_HOOKS},
+        _parameters={name: weights.get(each) for name, each in original._parameters.items()},
+        _modules={name: _copy(each, weights, without) for name, each in children if each is not None},
+    )
+    return twin
 
 
 def _parameters(module: nn.Module, without: Collection[nn.Module]) -> list[Any]:

@@ -61,7 +61,7 @@ class TrainableModel(nn.Module):
         self.base_is_replaced = False
         """Whether frozen weights have come from elsewhere than `model.path`, which no adapter can record."""
         config = plan.config
-        check_options(config, placement.device, placement.dtype)
+        check_options(config, plan.skeleton.model.get_decoder(), placement.device, placement.dtype)
         self.pretrained: Any = plan.skeleton.load(placement)
         decoder = self.pretrained.get_decoder()
         apply_liger(decoder, placement.device, config)

@@ -1,4 +1,4 @@
-"""Packed spans against attention written out row by row. With a GPU, FlexAttention's backward runs too."""
+"""Against attention written out row by row. With a GPU, FlexAttention's backward runs too."""
 
 from types import SimpleNamespace
 
@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_mask
 from monet_ds.errors import UserError
 from monet_ds.models.options import flash_implementation
 from monet_ds.models.packed_attention import Grid, Memory, Packing
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 from tests.support.numerics import DEVICE, ROUNDING, assert_near, random_tensor
 
 HEADS, KEY_HEADS, SIZE, SCALE = 4, 2, 16, 0.3
@@ -26,24 +26,28 @@ def some_hidden(rows, queries, keys):
     return (keys == 0) | ((rows + queries + 2 * keys) % 3 > 0)
 
 
-def tokens_of(span, seed, dtype=torch.float32):
+def tokens_of(stretch, seed, dtype=torch.float32):
     heads = (HEADS, KEY_HEADS, KEY_HEADS)
     return [
-        random_tensor(len(span), count, SIZE, seed=seed + number, dtype=dtype).requires_grad_()
+        random_tensor(len(stretch), count, SIZE, seed=seed + number, dtype=dtype).requires_grad_()
         for number, count in enumerate(heads)
     ]
 
 
-def by_hand(spans, tensors):
-    """Each span writes its keys over those before it, and then each of its tokens attends alone."""
+def by_hand(stretches, tensors):
+    """Each stretch writes its keys over those before it, and then each of its tokens attends alone."""
     seen, outputs = {}, []
-    for span, (queries, keys, values) in zip(spans, tensors, strict=True):
+    for stretch, (queries, keys, values) in zip(stretches, tensors, strict=True):
         places = [
-            (row, column) for row, start in enumerate(span.starts) for column in range(start, span.ends[row])
+            (row, column)
+            for row, start in enumerate(stretch.starts)
+            for column in range(start, stretch.ends[row])
         ]
         seen |= {place: (keys[number], values[number]) for number, place in enumerate(places)}
         for query, (row, column) in zip(queries, places, strict=True):
-            columns = [key for key in range(column + 1) if span.rule is None or span.rule(row, column, key)]
+            columns = [
+                key for key in range(column + 1) if stretch.rule is None or stretch.rule(row, column, key)
+            ]
             key, value = (
                 torch.stack([seen[row, each][part] for each in columns]).repeat_interleave(2, 1).double()
                 for part in (0, 1)
@@ -53,9 +57,9 @@ def by_hand(spans, tensors):
     return torch.stack(outputs)
 
 
-def attend(spans, tensors, kernel="sdpa", memory=None):
+def attend(stretches, tensors, kernel="sdpa", memory=None):
     packed = [torch.cat(parts) for parts in zip(*tensors, strict=True)]
-    return Packing(spans, packed[0], kernel, memory).attend(LAYER, *packed, dropout=0.0, scaling=SCALE)
+    return Packing(stretches, packed[0], kernel, memory).attend(LAYER, *packed, dropout=0.0, scaling=SCALE)
 
 
 def assert_same_with_gradients(actual, expected, leaves, tolerance):
@@ -67,40 +71,46 @@ def assert_same_with_gradients(actual, expected, leaves, tolerance):
 
 def trunk_and_branch(rows, rules):
     starts, ends, lengths = np.array(rows).T
-    return [span for span in (Span.up_to(lengths + 1, rules[0]), Span(starts, ends, rules[1])) if len(span)]
+    return [
+        stretch
+        for stretch in (Stretch.up_to(lengths + 1, rules[0]), Stretch(starts, ends, rules[1]))
+        if len(stretch)
+    ]
 
 
 @given(ROWS, st.tuples(*[st.sampled_from([None, some_hidden])] * 2))
 def test_a_branch_sees_its_trunk_before_its_start_and_itself_after(rows, rules):
-    spans = trunk_and_branch(rows, rules)
-    tensors = [tokens_of(span, 10 * number) for number, span in enumerate(spans)]
+    stretches = trunk_and_branch(rows, rules)
+    tensors = [tokens_of(stretch, 10 * number) for number, stretch in enumerate(stretches)]
     leaves = [tensor for own in tensors for tensor in own]
-    assert_same_with_gradients(attend(spans, tensors), by_hand(spans, tensors), leaves, 1e-5)
+    assert_same_with_gradients(attend(stretches, tensors), by_hand(stretches, tensors), leaves, 1e-5)
 
 
 @given(ROWS, st.sampled_from([None, some_hidden]))
 def test_rounds_add_to_the_memory_and_a_pass_with_a_graph_leaves_it(rows, rule):
     first, second, last = np.array(rows).T
-    rounds = [span for span in (Span.up_to(first, rule), Span(first, second, rule)) if len(span)]
+    rounds = [
+        stretch for stretch in (Stretch.up_to(first, rule), Stretch(first, second, rule)) if len(stretch)
+    ]
     memory, tensors = (
         Memory(len(rows), 10),
-        [tokens_of(span, 10 * number) for number, span in enumerate(rounds)],
+        [tokens_of(stretch, 10 * number) for number, stretch in enumerate(rounds)],
     )
     with torch.no_grad():
-        for number, span in enumerate(rounds):
-            output = attend([span], [tensors[number]], memory=memory)
-            assert_near(output, by_hand(rounds[: number + 1], tensors[: number + 1])[-len(span) :], 1e-5)
+        for number, stretch in enumerate(rounds):
+            output = attend([stretch], [tensors[number]], memory=memory)
+            assert_near(output, by_hand(rounds[: number + 1], tensors[: number + 1])[-len(stretch) :], 1e-5)
 
     for seed, start in ((30, first), (40, second)):
-        probe = Span(start, last + 1, rule)
+        probe = Stretch(start, last + 1, rule)
         own = tokens_of(probe, seed)
         expected = by_hand([*rounds, probe], [*tensors, own])[-len(probe) :]
         assert_same_with_gradients(attend([probe], [own], memory=memory), expected, own, 1e-5)
 
 
 def test_flex_attentions_blocks_cover_the_dense_mask():
-    span = Span(np.array([0, 140, 5]), np.array([300, 290, 5]), some_hidden)
-    grid = Grid(span, torch.empty(0, device=DEVICE), "flex")
+    stretch = Stretch(np.array([0, 140, 5]), np.array([300, 290, 5]), some_hidden)
+    grid = Grid(stretch, torch.empty(0, device=DEVICE), "flex")
     blocks, dense = grid.block_mask, grid.dense_mask
     rows, queries, keys = dense.shape
     elements = create_mask(blocks.mask_mod, rows, 1, queries, keys, DEVICE)[:, 0]
@@ -112,13 +122,15 @@ def test_flex_attentions_blocks_cover_the_dense_mask():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_gives_what_attention_by_hand_gives():
-    spans = trunk_and_branch([[3, 20, 40], [0, 9, 17]], [some_hidden, None])
-    tensors = [tokens_of(span, 10 * number) for number, span in enumerate(spans)]
+    stretches = trunk_and_branch([[3, 20, 40], [0, 9, 17]], [some_hidden, None])
+    tensors = [tokens_of(stretch, 10 * number) for number, stretch in enumerate(stretches)]
     if ON_GPU:
         leaves = [tensor for own in tensors for tensor in own]
-        assert_same_with_gradients(attend(spans, tensors, "flex"), by_hand(spans, tensors), leaves, 1e-4)
+        assert_same_with_gradients(
+            attend(stretches, tensors, "flex"), by_hand(stretches, tensors), leaves, 1e-4
+        )
     with torch.no_grad():  # PyTorch has no backward for it on a CPU
-        assert_near(attend(spans, tensors, "flex"), by_hand(spans, tensors), 1e-4)
+        assert_near(attend(stretches, tensors, "flex"), by_hand(stretches, tensors), 1e-4)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="FlashAttention needs a GPU")
@@ -127,7 +139,9 @@ def test_flash_attention_gives_what_attention_by_hand_gives():
         flash_implementation()
     except UserError as error:
         pytest.skip(str(error))
-    spans = trunk_and_branch([[3, 20, 40], [0, 9, 17]], [None, some_hidden])
-    tensors = [tokens_of(span, 10 * number, torch.bfloat16) for number, span in enumerate(spans)]
+    stretches = trunk_and_branch([[3, 20, 40], [0, 9, 17]], [None, some_hidden])
+    tensors = [tokens_of(stretch, 10 * number, torch.bfloat16) for number, stretch in enumerate(stretches)]
     leaves, tolerance = [tensor for own in tensors for tensor in own], 2 * ROUNDING[torch.bfloat16]
-    assert_same_with_gradients(attend(spans, tensors, "flash"), by_hand(spans, tensors), leaves, tolerance)
+    assert_same_with_gradients(
+        attend(stretches, tensors, "flash"), by_hand(stretches, tensors), leaves, tolerance
+    )

@@ -7,20 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from monet_ds.data.tensors import to_device
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 from monet_ds.recipes.latent.batch import LatentBatch
 from monet_ds.recipes.latent.config import LatentRun
 from monet_kernels import latent_alignment_loss
 
 
 def alignment_sum(
-    states: Sequence[Tensor], span: Span, batch: LatentBatch, targets: Tensor | None, config: LatentRun
+    states: Sequence[Tensor], stretch: Stretch, batch: LatentBatch, targets: Tensor | None, config: LatentRun
 ) -> Tensor:
-    """`states` start with the span's tokens.
+    """`states` start with the stretch's tokens.
 
     `targets` is None for rows without any. The sum then still has a graph, as ZeRO-3 needs.
     """
-    weights, index = batch.aligned_weights, torch.from_numpy(batch.aligned.within(span))
+    weights, index = batch.aligned_weights, torch.from_numpy(batch.aligned.within(stretch))
     if targets is None:
         targets = states[0].new_empty(len(states), 0, states[0].shape[1])
     if config.latent.cosine == "features":

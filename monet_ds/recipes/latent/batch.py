@@ -9,7 +9,7 @@ from torch import Tensor
 
 from monet_ds.data.tensors import Targets, stack_padded
 from monet_ds.models.qwen_vl import Images
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 from monet_ds.recipes.latent.config import LatentSection, MaskSection
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.masks import Roles
@@ -51,9 +51,9 @@ class Marks:
         np.minimum.at(starts, self.rows, self.columns)
         return starts
 
-    def within(self, span: Span) -> np.ndarray:
-        """Their numbers among the span's tokens."""
-        return span.find(self.rows, self.columns)
+    def within(self, stretch: Stretch) -> np.ndarray:
+        """Their numbers among the stretch's tokens."""
+        return stretch.find(self.rows, self.columns)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def stack_students(
         counts[ALIGNMENT] = rows
     supervised = Marks.where(weights != 0)
     targets = Targets.where_weighted(student.token_ids.roll(-1, 1), weights)
-    targets = replace(targets, rows=torch.from_numpy(supervised.within(Span.up_to(student.lengths))))
+    targets = replace(targets, rows=torch.from_numpy(supervised.within(Stretch.up_to(student.lengths))))
     return LatentBatch(
         images, student, supervised, targets, aligned, aligned_weights, teacher, cached, counts
     )

@@ -20,7 +20,6 @@ def _as_number(value: Any) -> Any:
 Stage = Annotated[Literal[1, 2, 3, "plain"], BeforeValidator(_as_number)]
 TeacherStage = Annotated[Literal[1, 2], BeforeValidator(_as_number)]
 Alignment = Literal["pooled", "observations", "latent_ends", "latents"]
-Residence = Literal["auto", "always", "never"]
 Layers = Literal["all", "last"]
 
 _NEED_TEACHER_BLOCKS = ("latent_ends", "latents")
@@ -79,7 +78,7 @@ class LatentSection(Section):
     masks: MaskSection = Field(default_factory=MaskSection)
     image_budget: ImageBudgetSection = Field(default_factory=ImageBudgetSection)
     train_vision: bool = False
-    resident_weights: Residence = "auto"
+    resident_weights: Literal["auto", "always", "never"] = "auto"
 
     alignment: Alignment = "pooled"
     alignment_weight: NonNegativeFloat = 4.0

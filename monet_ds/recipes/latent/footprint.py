@@ -11,7 +11,7 @@ from monet_ds.models.footprint import (
     trace_tower,
 )
 from monet_ds.recipes.latent.batch import LatentBatch
-from monet_ds.recipes.latent.objective import LatentModel, probed_span, replayed_span
+from monet_ds.recipes.latent.objective import LatentModel, probed_stretch, replayed_stretch
 
 _INPUT_COPIES = 3
 """The embeddings with the images, with the latents too, and packed."""
@@ -21,7 +21,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
     student, teacher, settings = model.student, model.teacher, model.settings
     decoder, tower = model.decoder, student.pretrained.model.visual
     length, patches = batch.student.token_ids.shape[1], batch.images.patches
-    tokens = length + len(replayed_span(batch))
+    tokens = length + len(replayed_stretch(batch))
     stack = trace_decoder(decoder, tokens)
     levels = 1 + len(getattr(tower, "deepstack_merger_list", ()))
     features = levels * int(batch.student.is_image.sum())
@@ -47,7 +47,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
             weights=model.resident_bytes,
             is_optional=settings.resident_weights == "auto",
             cache=round(keys_and_values * stack.layers * stack.input * length / tokens),
-            share=len(probed_span(batch)) / tokens,
+            share=len(probed_stretch(batch)) / tokens,
         )
         if is_resident
         else None,

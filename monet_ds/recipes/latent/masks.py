@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from monet_ds.models.spans import Rule
+from monet_ds.models.stretches import Rule
 from monet_ds.recipes.latent.config import MaskSection
 
 

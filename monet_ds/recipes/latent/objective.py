@@ -21,7 +21,6 @@ Only the main pass goes through ZeRO-3, where the weights have room to stay whol
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,12 +34,12 @@ from monet_ds.models.modes import weights_constant
 from monet_ds.models.options import attention_on
 from monet_ds.models.packed_attention import Memory, Packing
 from monet_ds.models.qwen_vl import DecoderInput, decode, encode_images, merge_images
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.alignment import alignment_sum
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.residence import decide_residence
+from monet_ds.recipes.latent.residence import Residence
 from monet_ds.recipes.latent.rollout import Rollout
 from monet_ds.recipes.latent.teacher import Teacher
 
@@ -50,6 +49,7 @@ class LatentModel(nn.Module):
         super().__init__()
         self.student, self.teacher = student, teacher
         self.run, self.settings = config, config.latent  # DeepSpeed would read an attribute named `config`
+        self._residence = Residence(config)
         self.latents: list[Tensor] = []
         """Those of the training step under way, [slots, D] for each micro-batch."""
 
@@ -74,6 +74,8 @@ class LatentModel(nn.Module):
     def loss(self, batch: LatentBatch, backprop: Backprop | None) -> Loss:
         """Every rank calls the same modules of ZeRO-3's, whatever its own rows hold."""
         pretrained, sequences = self.student.pretrained, batch.student
+        if self.settings.has_blocks:
+            self._residence.decide(self, lambda: self.resident_bytes, backprop)
         targets, aligns = batch.cached, bool(self.settings.alignment_weight)
         if self.teacher and batch.teacher:
             features, teachers = self.teacher.encode(pretrained, batch.images, batch.teacher)
@@ -106,7 +108,10 @@ class LatentModel(nn.Module):
             latents = rollout.fill()
             if backprop is None:
                 return latents, None
-            return latents, self._probe(decoder, head, rollout, batch, targets, backprop.scales)
+            # A probe that only keeps the other ranks company must not move the dropout of later passes.
+            devices = [latents.device] if latents.is_cuda else []
+            with torch.random.fork_rng(devices, enabled=not len(probed_stretch(batch))):
+                return latents, self._probe(decoder, head, rollout, batch, targets, backprop.scales)
 
     def _probe(
         self,
@@ -119,21 +124,21 @@ class LatentModel(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The alignment's sum, and the gradient of the scaled loss at the latents."""
         sequences, like = batch.student, rollout.inputs.embeddings
-        span = probed_span(batch)
-        if self._stays_resident and not len(span):
+        stretch = probed_stretch(batch)
+        if self._stays_resident and not len(stretch):
             return like.new_zeros((), dtype=torch.float32), like[0, :0]
-        scored = np.flatnonzero(span.covers(batch.supervised.rows, batch.supervised.columns))
-        kept, rows = to_tensor(np.stack([scored, batch.supervised.within(span)[scored]]), like.device)
+        scored = np.flatnonzero(stretch.covers(batch.supervised.rows, batch.supervised.columns))
+        kept, rows = to_tensor(np.stack([scored, batch.supervised.within(stretch)[scored]]), like.device)
         tokens = Targets(rows, batch.targets.token_ids[kept], batch.targets.weights[kept])
 
-        span = span.or_filler()
-        inputs = rollout.inputs.packed([span])
+        stretch = stretch.or_filler()
+        inputs = rollout.inputs.packed([stretch])
         inputs.embeddings.requires_grad_()
         aligns = bool(self.settings.alignment_weight)
-        states = self._states(decoder, inputs, self._packing([span], like, rollout.memory), aligns)
-        sums = self._sums(head, states, span, tokens, batch, targets, aligns)
+        states = self._states(decoder, inputs, self._packing([stretch], like, rollout.memory), aligns)
+        sums = self._sums(head, states, stretch, tokens, batch, targets, aligns)
         (grad,) = torch.autograd.grad(_scaled(sums, scales), inputs.embeddings)
-        return sums[ALIGNMENT].detach(), grad[0, to_tensor(sequences.slots.within(span), like.device)]
+        return sums[ALIGNMENT].detach(), grad[0, to_tensor(sequences.slots.within(stretch), like.device)]
 
     def _main_pass(
         self,
@@ -145,16 +150,16 @@ class LatentModel(nn.Module):
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The sums, and the outputs before the slots. If it `replays`, those are the latents."""
         sequences, slots, like = batch.student, batch.student.slots, inputs.embeddings
-        trunk, branch = Span.up_to(sequences.lengths, sequences.roles.scoring), replayed_span(batch)
+        trunk, branch = Stretch.up_to(sequences.lengths, sequences.roles.scoring), replayed_stretch(batch)
         if replays and len(branch):
-            spans, before_slots = [trunk, branch], len(trunk) + slots.within(branch) - 1
+            stretches, before_slots = [trunk, branch], len(trunk) + slots.within(branch) - 1
             # As in Monet, the rollout takes each lead-in as a constant.
             is_constant = np.zeros((1, len(trunk) + len(branch)), bool)
             is_constant[0, len(trunk) + sequences.lead_ins.within(branch)] = True
-            packed = inputs.packed(spans).detached(is_constant)
+            packed = inputs.packed(stretches).detached(is_constant)
         else:
-            spans, before_slots, packed = [trunk], slots.within(trunk) - 1, inputs.packed([trunk])
-        states = self._states(self.decoder, packed, self._packing(spans, like), aligns)
+            stretches, before_slots, packed = [trunk], slots.within(trunk) - 1, inputs.packed([trunk])
+        states = self._states(self.decoder, packed, self._packing(stretches, like), aligns)
         sums = self._sums(self.student.head, states, trunk, batch.targets, batch, targets, aligns)
         return sums, states[-1].index_select(0, to_tensor(before_slots, like.device))
 
@@ -169,7 +174,7 @@ class LatentModel(nn.Module):
         self,
         head: Any,
         states: list[Tensor],
-        span: Span,
+        stretch: Stretch,
         tokens: Targets,
         batch: LatentBatch,
         targets: Tensor | None,
@@ -180,25 +185,27 @@ class LatentModel(nn.Module):
             return {CROSS_ENTROPY: cross_entropy, ALIGNMENT: cross_entropy.new_zeros(())}
         return {
             CROSS_ENTROPY: cross_entropy,
-            ALIGNMENT: alignment_sum(states, span, batch, targets, self.run),
+            ALIGNMENT: alignment_sum(states, stretch, batch, targets, self.run),
         }
 
     @contextmanager
     def _constant(self, with_head: bool) -> Iterator[Any]:
         """The decoder and the head, for passes that train nothing."""
         parts = nn.ModuleList([self.decoder, self.student.head if with_head else nn.Identity()])
-        if self._stays_resident:
-            yield resident.resident_twin(parts, without=[self.decoder.embed_tokens])
-        else:
-            with weights_constant(parts):
-                yield parts
+        without = [self.decoder.embed_tokens]
+        with (
+            resident.resident_twin(parts, without)
+            if self._stays_resident
+            else weights_constant(parts) as twin
+        ):
+            yield twin or parts
 
-    def _packing(self, spans: list[Span], like: Tensor, memory: Memory | None = None) -> Packing:
-        return Packing(spans, like, attention_on(like.device, self.run), memory)
+    def _packing(self, stretches: list[Stretch], like: Tensor, memory: Memory | None = None) -> Packing:
+        return Packing(stretches, like, attention_on(like.device, self.run), memory)
 
-    @cached_property
+    @property
     def _stays_resident(self) -> bool:
-        return decide_residence(self.settings.resident_weights, self, self.resident_bytes)
+        return self._residence.is_on
 
     def _twins(self, side: int) -> nn.Module | None:
         if not (self.teacher and self.settings.teacher_ema):
@@ -206,18 +213,18 @@ class LatentModel(nn.Module):
         return nn.ParameterList(pair[side] for pair in self.teacher.twins(self.student))
 
 
-def probed_span(batch: LatentBatch) -> Span:
+def probed_stretch(batch: LatentBatch) -> Stretch:
     """It has all that depends on a latent or is aligned, and starts before the two masks differ."""
     sequences = batch.student
     starts = sequences.lead_ins.starts(sequences.slots.starts(batch.aligned.starts(sequences.lengths)))
     starts[(sequences.slots.counts == 0) & (batch.aligned.counts > 0)] = 0  # the rollout skipped the row
-    return Span(starts, sequences.lengths, sequences.roles.scoring)
+    return Stretch(starts, sequences.lengths, sequences.roles.scoring)
 
 
-def replayed_span(batch: LatentBatch) -> Span:
+def replayed_stretch(batch: LatentBatch) -> Stretch:
     """Empty in stage 3, where the rollout and the loss see the same."""
     sequences = batch.student
-    return Span(
+    return Stretch(
         sequences.lead_ins.starts(sequences.lengths), sequences.slots.ends - 1, sequences.roles.rollout
     )
 

@@ -1,45 +1,60 @@
 """`latent.resident_weights`: whether weights stay whole through the rollout and the probe."""
 
+from collections.abc import Callable
+
 import psutil
 import torch
 from torch import nn
 
 from monet_ds import distributed
+from monet_ds.engine.building import choose_precision, settings_for
+from monet_ds.engine.deepspeed_config import offloads_optimizer
+from monet_ds.engine.recipe import Backprop
 from monet_ds.environment import ranks_on_node
 from monet_ds.errors import UserError
-from monet_ds.models.resident import has_plain_shards, is_sharded
+from monet_ds.models.resident import has_quantised_shards, needs_gathering
 from monet_ds.progress import say
-from monet_ds.recipes.latent.config import Residence
+from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.sizes import format_bytes
 
 _ADAM_MOMENT_BYTES = 8
 
 
-def decide_residence(wanted: Residence, model: nn.Module, needed: int) -> bool:
-    """Every rank must call this, and all get the same answer."""
-    if not is_sharded(model):
-        return True
-    if not has_plain_shards(model):
-        if wanted == "always":
-            raise UserError(
-                "latent.resident_weights=always needs weights that are neither on NVMe nor quantised."
-            )
-        return False
-    if wanted != "auto":
-        return wanted == "always"
-    if distributed.max_over_ranks(needed > _room(model)):
-        say(
-            f"The decoder's {format_bytes(needed)} have no room to stay whole, so every latent gathers them "
-            "anew. latent.resident_weights=always would try even so."
-        )
-        return False
-    return True
+class Residence:
+    def __init__(self, config: LatentRun) -> None:
+        self._config, self._is_decided_for = config, set[str]()
+        self.is_on = True
 
+    def decide(self, model: nn.Module, needed: Callable[[], int], backprop: Backprop | None) -> None:
+        """Every rank must call this, and all get the same answer. Once training has one, it holds."""
+        mode = "training" if backprop else "evaluation"
+        if self._is_decided_for & {mode, "training"}:
+            return
+        self._is_decided_for.add(mode)
+        wanted, is_quantised = self._config.latent.resident_weights, has_quantised_shards(model)
+        if wanted == "always" and is_quantised:
+            raise UserError("latent.resident_weights=always cannot hold weights that ZeRO-3 has quantised.")
+        if wanted != "auto" or is_quantised:
+            self.is_on = wanted == "always"
+        elif needs_gathering(model):
+            # Half of what is free is left for the activations.
+            room = (_free_bytes() - self._moments_to_come(model, backprop)) // 2
+            self.is_on = not distributed.max_over_ranks(needed() > room)
+            if not self.is_on:
+                say(
+                    f"The decoder's {format_bytes(needed())} have no room to stay whole in {mode}, so every "
+                    "latent gathers them anew. latent.resident_weights=always would try even so."
+                )
 
-def _room(model: nn.Module) -> int:
-    """Half of what is free once Adam has its moments. The rest is for activations."""
-    trained = sum(distributed.full_shape(each).numel() for each in model.parameters() if each.requires_grad)
-    return (_free_bytes() - _ADAM_MOMENT_BYTES * trained // distributed.world_size()) // 2
+    def _moments_to_come(self, model: nn.Module, backprop: Backprop | None) -> int:
+        if backprop is None or backprop.step > 1:
+            return 0
+        if offloads_optimizer(
+            settings_for(self._config, distributed.world_size(), choose_precision(self._config))
+        ):
+            return 0
+        trained = (distributed.full_shape(each).numel() for each in model.parameters() if each.requires_grad)
+        return _ADAM_MOMENT_BYTES * sum(trained) // distributed.world_size()
 
 
 def _free_bytes() -> int:

@@ -16,7 +16,7 @@ from monet_ds.models.loading import Placement, Skeleton
 from monet_ds.models.lora import adapters_off
 from monet_ds.models.modes import inference
 from monet_ds.models.new_tokens import NewTokens
-from monet_ds.models.options import apply_liger, attention_on
+from monet_ds.models.options import apply_liger, attention_on, check_options
 from monet_ds.models.packed_attention import Packing
 from monet_ds.models.qwen_vl import (
     DecoderInput,
@@ -30,7 +30,7 @@ from monet_ds.models.qwen_vl import (
     qwen_vl_skeleton,
 )
 from monet_ds.models.resident import resident_twin
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.batch import TeacherBatch
 from monet_ds.recipes.latent.config import LatentRun
@@ -76,6 +76,9 @@ class Teacher(nn.Module):
         self.pretrained: Any = None
         self.input_rows = None
         if plan.skeleton:
+            check_options(
+                plan.config, plan.skeleton.model.model.language_model, placement.device, placement.dtype
+            )
             self.pretrained = plan.skeleton.load(placement).requires_grad_(False)
             apply_liger(self.pretrained.model.language_model, placement.device, plan.config)
         elif student and plan.config.latent.teacher_ema:
@@ -124,9 +127,8 @@ class Teacher(nn.Module):
             decoder = pretrained.model.language_model
             if config.latent.teacher_stage == 1:
                 return self._in_one_pass(decoder, inputs, batch)
-            if resident:
-                decoder = resident_twin(decoder, without=[decoder.embed_tokens])
-            return self._in_rollout(Rollout(decoder, inputs, sequences, config, not resident), batch)
+            with resident_twin(decoder, [decoder.embed_tokens]) if resident else nullcontext(decoder) as own:
+                return self._in_rollout(Rollout(own, inputs, sequences, config, not resident), batch)
 
     @contextmanager
     def _teaching(self, student: Any) -> Iterator[Any]:
@@ -141,16 +143,16 @@ class Teacher(nn.Module):
 
     def _in_one_pass(self, decoder: Any, inputs: DecoderInput, batch: TeacherBatch) -> Tensor:
         """No layer's states are kept whole."""
-        span, targets = Span.up_to(batch.read.ends).or_filler(), []
-        select = self._selection(batch, batch.read.within(span), inputs.embeddings.device)
+        stretch, targets = Stretch.up_to(batch.read.ends).or_filler(), []
+        select = self._selection(batch, batch.read.within(stretch), inputs.embeddings.device)
 
         def record(states: Tensor) -> None:
             targets.append(select(states))
 
         config = self.plan.config
-        packing = Packing([span], inputs.embeddings, attention_on(inputs.embeddings.device, config))
+        packing = Packing([stretch], inputs.embeddings, attention_on(inputs.embeddings.device, config))
         all_layers = config.latent.alignment_layers == "all"
-        record(decode(decoder, inputs.packed([span]), packing, record=record if all_layers else None)[0])
+        record(decode(decoder, inputs.packed([stretch]), packing, record=record if all_layers else None)[0])
         return torch.stack(targets)
 
     def _in_rollout(self, rollout: Rollout, batch: TeacherBatch) -> Tensor:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.packed_attention import Grid
 from monet_ds.models.qwen_vl import load_processor
-from monet_ds.models.spans import Span
+from monet_ds.models.stretches import Stretch
 from monet_ds.recipes.latent import tokens
 from monet_ds.recipes.latent.batch import stack_sequences, token_weights
 from monet_ds.recipes.latent.budget import apply_rule, final_sizes
@@ -36,8 +36,8 @@ def roles_of(layout, **switches):
 
 
 def mask_of(rule):
-    span = Span.up_to(np.array([len(EXPANDED)]), rule)
-    return Grid(span, torch.empty(0), "sdpa").dense_mask[0]
+    stretch = Stretch.up_to(np.array([len(EXPANDED)]), rule)
+    return Grid(stretch, torch.empty(0), "sdpa").dense_mask[0]
 
 
 def test_tokens_labels_and_scoring_mask_match_monets_code():

@@ -12,7 +12,7 @@ Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Span:
+class Stretch:
     """Of each row, the columns from its start up to its end. All of it stays on the host."""
 
     starts: np.ndarray
@@ -21,7 +21,7 @@ class Span:
     """What is hidden beside the future."""
 
     @classmethod
-    def up_to(cls, ends: np.ndarray, rule: Rule | None = None) -> "Span":
+    def up_to(cls, ends: np.ndarray, rule: Rule | None = None) -> "Stretch":
         return cls(np.zeros_like(ends), ends, rule)
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class Span:
         """The tokens' numbers, of places that it covers."""
         return columns - self._shifts[rows]
 
-    def or_filler(self) -> "Span":
+    def or_filler(self) -> "Stretch":
         """The very first token in place of none, for a pass that every rank must make."""
         if len(self):
             return self
