@@ -1,7 +1,8 @@
 """LLaDA LoRA as research scripts train it: Transformers' Trainer, PEFT, ZeRO-3 and full logits.
 
-It gets our own noised batches, ready-made, our DeepSpeed config and our loaded weights. So the two differ
-in the step alone, and their first losses agree.
+It gets our own noised batches, ready-made, our DeepSpeed JSON and our loaded weights. So the two differ
+in the step alone, and their first losses agree. It keeps DeepSpeed's own `stage3_max_reuse_distance`, as
+its users do, where our engine sets a shorter one.
 """
 
 import time
@@ -63,8 +64,6 @@ def stock_steps(config: RunConfig, recipe: Any, counter: StepCounter) -> list[di
     batches = _batches(config, recipe)
     sharder = distributed.Sharder(settings) if shards_weights(settings) else None
     base = recipe.plan.skeleton.load(replace(building.whole_placement(config), sharder=sharder))
-    if sharder:
-        building.set_reuse_distance(settings, base)
     lora = config.lora
     adapters = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=recipe.plan.lora_layers

@@ -89,7 +89,7 @@ def build_model(config: RunConfig, recipe: Recipe, settings: dict[str, Any]) -> 
     model = recipe.build_model(replace(whole_placement(config), sharder=sharder))
     freeze_target(model)
     if sharder is not None:
-        set_reuse_distance(settings, model)
+        settings["zero_optimization"].setdefault("stage3_max_reuse_distance", _reuse_distance(model))
     return model
 
 
@@ -148,15 +148,14 @@ def _check_groups(
         raise UserError("The recipe's model has no parameter that requires a gradient.")
 
 
-def set_reuse_distance(settings: dict[str, Any], model: nn.Module) -> None:
+def _reuse_distance(model: nn.Module) -> int:
     """Two layers: enough to keep a layer gathered from its recomputation until its backward.
 
     DeepSpeed scans this far ahead, in Python, from every module call of each trace that it records.
     With its default of 1e9 parameters, that takes longer than a small model's step.
     """
     layers = (layer for module in model.modules() if isinstance(module, nn.ModuleList) for layer in module)
-    distance = 2 * max((_count(layer.parameters()) for layer in layers), default=0)
-    settings["zero_optimization"].setdefault("stage3_max_reuse_distance", distance)
+    return 2 * max((_count(layer.parameters()) for layer in layers), default=0)
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

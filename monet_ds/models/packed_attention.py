@@ -47,7 +47,7 @@ class Memory:
 
 
 class Packing:
-    """One pass's stretches. Before its own start, each sees the one before it, and the first sees `memory`."""
+    """One pass's stretches. Before its own start, each sees the one before, and the first sees `memory`."""
 
     def __init__(
         self,
