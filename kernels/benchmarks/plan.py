@@ -26,10 +26,13 @@ def planned_cases(size: str, sweep: bool) -> list[Case]:
         AlignCase(layers, tokens, state_width, _ALIGNED_POSITIONS, in_decoder, has_targets=True)
         for in_decoder in (False, True)
     ]
-    cases: list[Case] = [losses[0], *pools, *aligns, *losses[1:]]
+    cases: list[Case] = [losses[0], *pools, *aligns]
+    if sweep:  # it shows whether the memory is flat in the rows
+        cases.append(replace(losses[0], rows=4 * rows, has_targets=False))
+    cases += losses[1:]
     if sweep:
         for count, rate in ((4 * rows, 0.5), (rows // 8, 0.5), (rows, 0.1), (rows, 1.0)):
             cases += [replace(each, rows=count, mask_rate=rate, has_targets=False) for each in losses[:2]]
         cases += [replace(each, tokens=tokens // 4, has_targets=False) for each in pools]
         cases.append(replace(aligns[0], positions=tokens // 4, has_targets=False))
-    return cases
+    return list(dict.fromkeys(cases))

@@ -32,7 +32,7 @@ def as_json(setting: dict[str, str], results: Results, verdicts: Sequence[Verdic
         | {key: getattr(each, key) for key in ("target", "bound", "ratio", "outcome")}
         for each in verdicts
     ]
-    return json.dumps({"version": 1, **setting, "results": rows, "verdicts": judged}, indent=2) + "\n"
+    return json.dumps({"version": 2, **setting, "results": rows, "verdicts": judged}, indent=2) + "\n"
 
 
 def as_markdown(setting: dict[str, str], results: Results, verdicts: Sequence[Verdict]) -> str:

@@ -21,6 +21,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler is talkative
 
 import report  # noqa: E402
 import torch  # noqa: E402
+from cases import OURS  # noqa: E402
 from plan import planned_cases  # noqa: E402
 from plots import plots  # noqa: E402
 from targets import Verdict, verdicts  # noqa: E402
@@ -111,7 +112,17 @@ def main() -> int:
         judged = list(verdicts(results, like.is_cuda, like.itemsize))
         write(arguments, setting, results, judged)  # each time, in case the run is cut off
     print(f"\n{report.summary(results, judged)}")
-    return any("wrong" in record for records in results.values() for record in records.values())
+    if any("wrong" in record for records in results.values() for record in records.values()):
+        return 1
+    if not any(
+        "ms" in record
+        for records in results.values()
+        for name, record in records.items()
+        if name.startswith(OURS)
+    ):
+        print("None of our ops was timed.", file=sys.stderr)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> l
             name, module(name, "--ranks", ranks, "--out", out / f"{name}.json", *arguments), needs_seconds
         )
 
-    kernels = ["kernels/benchmarks/run.py", "--out", out / "kernels", "--seconds", round(seconds / 4)]
+    kernels = ["kernels/benchmarks/run.py", "--out", out / "kernels", "--seconds", round(seconds / 3)]
     return [
         Part("tests", ["-m", "pytest", "-q", "-m", "not slow" if is_rehearsal else "", *_TESTS]),
         Part("latent", module("step", qwen, *shared)),

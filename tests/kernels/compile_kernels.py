@@ -87,8 +87,18 @@ def main(capability, *dtypes):
         # Triton specialises on 1, on multiples of 16, and on the alignment of a pointer.
         for tokens, rows in ((1, 1), (333, 17), (16_384, 16_001)):
             run_ops(dtypes[0], tokens, rows)
-    recompiled = [kernel.name for key, kernel in compiled.items() if key not in first]
-    print(json.dumps({"kernels": list(map(describe, first.values())), "recompiled": recompiled}))
+        recompiled, known = (
+            [kernel.name for key, kernel in compiled.items() if key not in first],
+            set(compiled),
+        )
+        # One trained token row makes an adapter of rank 1, whose own tiles are too narrow for wide loads.
+        dry_run.run_loss(4096, 2048, empty(LLADA_VOCAB, WIDTH, dtype=dtypes[0]), rank=1)
+    narrow = [describe(kernel) for key, kernel in compiled.items() if key not in known]
+    print(
+        json.dumps(
+            {"kernels": list(map(describe, first.values())), "recompiled": recompiled, "narrow": narrow}
+        )
+    )
 
 
 if __name__ == "__main__":

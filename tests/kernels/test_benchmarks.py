@@ -72,7 +72,7 @@ def test_a_wrong_result_of_ours_fails_the_run_and_is_not_timed(main, monkeypatch
 
 def test_what_the_budget_leaves_out_is_listed(main, capsys):
     status, written = main("--seconds=1e-9")
-    assert status == 0
+    assert status == 1
     assert [row["skipped"] for row in written["results"]] == ["out of time"] * 6
     assert capsys.readouterr().out.split("## Skipped for time")[1].count("\n- ") == 6
 

@@ -40,6 +40,7 @@ def test_what_the_ops_launch_compiles_well_and_only_once(capability, dtypes, tmp
     names = set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
     assert {kernel["name"] for kernel in report["kernels"] if kernel["tile_bytes"]["load"]} == names
     assert report["recompiled"] == []
+    assert {kernel["spilled_bytes"] for kernel in report["narrow"]} == {0}
     for kernel in report["kernels"]:
         assert kernel["architecture"] == str(capability)
         assert kernel["spilled_bytes"] == 0, kernel

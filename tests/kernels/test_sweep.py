@@ -83,6 +83,13 @@ def test_logits_far_from_zero(backend, levels, small_slabs):
     )
 
 
+def test_an_infinite_target_logit_gives_no_finite_loss(backend):
+    hidden, head, targets, weights = problem((1,))
+    hidden, head = hidden.detach().abs(), head.detach()
+    head[0, 0] = torch.inf
+    assert masked_diffusion_loss(hidden, head, 0 * targets, weights + 1, backend=backend).isnan()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_peak_late_in_a_wide_slab(backend, dtype):

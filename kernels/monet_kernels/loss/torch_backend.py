@@ -78,7 +78,7 @@ def finish(
     """After the last slab: write `losses`, and turn `sums` into the gradient of `matrix`'s features."""
     shift, partition, target_logit = running.unbind(1)
     partition, ignored = partition.masked_fill(partition == 0, 1), weights == 0
-    log_odds = partition.log() + (shift - target_logit)
+    log_odds = partition.log() + (shift - target_logit) + 0 * target_logit  # an infinite one is no sure hit
     losses.copy_(F.softplus(log_odds).masked_fill_(ignored, 0))
     if sums is not None:
         gain = 1 if matrix.dtype == torch.float32 else GAIN

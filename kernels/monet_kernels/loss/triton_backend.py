@@ -148,7 +148,9 @@ def finish_kernel(
     state, weight = running + 3 * rows, tl.load(weights + rows)
     partition = tl.load(state + 1)
     partition = tl.where(partition == 0, 1.0, partition)
-    log_odds = tl.log(partition) + (tl.load(state) - tl.load(state + 2))
+    target_logit = tl.load(state + 2)
+    log_odds = tl.log(partition) + (tl.load(state) - target_logit)
+    log_odds = tl.where(target_logit == float("inf"), float("nan"), log_odds)  # which is no sure hit
 
     # softplus, with log(1 + small) corrected for the rounding of the sum. The interpreter has no log1p.
     small = tl.exp(-tl.abs(log_odds))
