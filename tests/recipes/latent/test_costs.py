@@ -17,6 +17,8 @@ from monet_ds.recipes.registry import build_recipe, find_schema
 from tests.models.test_trainable import build
 from tests.recipes.latent.scenarios import make_row
 
+pytestmark = pytest.mark.slow
+
 META = torch.device("meta")
 
 
@@ -41,7 +43,6 @@ def test_no_pass_waits_for_the_device(tmp_path, family, overrides, request):
     assert count_flops(recipe, model.to(META).train(), rows) > 0
 
 
-@pytest.mark.slow
 def test_the_stages_flops_are_within_their_targets(tmp_path):
     write_settings("qwen3-vl-768", tmp_path / "model")
     flops = {}
