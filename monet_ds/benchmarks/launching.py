@@ -12,7 +12,7 @@ from typing import Any
 
 from monet_ds.cluster.handover import local_command
 from monet_ds.errors import UserError
-from monet_ds.files import writing
+from monet_ds.files import write_json, writing
 
 TRAFFIC_COLUMNS = "Collectives | MiB gathered | MiB reduced"
 
@@ -42,7 +42,7 @@ def report(table: str, figures: Mapping[str, Any], out: Path | None) -> None:
     if out:
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
-            out.write_text(json.dumps(figures, indent=2))
+            write_json(out, figures)
 
 
 def run_on_ranks(ranks: int, module: str, arguments: Sequence[object]) -> str:

@@ -35,10 +35,9 @@ def to_device(batch: T, device: torch.device) -> T:
     value: Any = batch
     if isinstance(value, Tensor):
         # A large copy from pageable memory would wait for all the work that the device has queued.
+        # `pin_memory()` refuses expanded tensors.
         if device.type == "cuda" and value.is_cpu and value.layout == torch.strided and not value.is_pinned():
-            value = torch.empty_like(value, pin_memory=True).copy_(
-                value
-            )  # `pin_memory` refuses expanded ones
+            value = torch.empty_like(value, pin_memory=True).copy_(value)
         value = value.to(device, non_blocking=True)
     elif isinstance(value, dict):
         value = {key: to_device(part, device) for key, part in value.items()}

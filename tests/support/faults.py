@@ -7,19 +7,16 @@ import shutil
 import signal
 import sys
 import time
-from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from monet_ds import distributed
+from monet_ds.benchmarks.counting import StepCounter
 from monet_ds.cli import main
 from monet_ds.engine import building, evaluation, feed, learner, tracking
 from monet_ds.engine.checkpoints import deepspeed_io, saving
@@ -165,22 +162,14 @@ def slow_micro_batches(seconds):
 
 def print_traffic(step):
     """The bytes that the collectives of that step bring to one of two ranks."""
-    traffic = Counter()
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.namespace == "c10d":
-                largest = max(each.nbytes for each in tree_leaves(args) if isinstance(each, torch.Tensor))
-                traffic["weights" if "gather" in op.name() else "gradients"] += largest / (
-                    1 if "allreduce" in op.name() else 2
-                )
-            return op(*args, **(kwargs or {}))
 
     def counted(self, batches, number, total, original=learner.Learner.step):
-        with Counting() if number == step else nullcontext():
+        with StepCounter() if number == step else nullcontext() as counter:
             outcome = original(self, batches, number, total)
-        if traffic:
-            print("traffic", json.dumps(traffic))
+        if counter:
+            sent = counter.bytes
+            gradients = sent["reduce_scatter"] / 2 + sent["all_reduce"]
+            print("traffic", json.dumps({"weights": sent["gather"] / 2, "gradients": gradients}))
         return outcome
 
     learner.Learner.step = counted
