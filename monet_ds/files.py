@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,12 @@ def publish(partial: Path, path: Path) -> None:
         sync(part)
     partial.replace(path)
     sync(path.parent)
+
+
+def share_like_folder(file: Path) -> None:
+    """safetensors would let only the owner read it, whatever the umask."""
+    with suppress(OSError):
+        file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def sync(path: Path) -> None:

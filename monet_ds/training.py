@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monet_ds.config.data import Split
+from monet_ds.config.media import MediaRun
 from monet_ds.config.schema import LOGS_FOLDER, Precision, RunConfig
 from monet_ds.config.stored_runs import Wanted
 from monet_ds.environment import is_first_rank, make_deterministic, prepare_process
+from monet_ds.errors import UserError
 from monet_ds.recipes.registry import build_recipe
 
 if TYPE_CHECKING:
@@ -49,12 +51,33 @@ def run_export(
     export_run(config, build_recipe(config.without_teacher()), wanted, out, merge, precision)
 
 
+def run_encoding(config: RunConfig) -> None:
+    if not isinstance(config, MediaRun):
+        raise UserError(
+            f"Recipe {config.recipe} reads no audio or video. `monet-ds init tiny-media DIR` writes a config "
+            "that does."
+        )
+    with _joined(config):
+        from monet_ds.encoding import Encoding
+
+        Encoding(config).run()
+
+
 @contextmanager
 def on_all_ranks(config: RunConfig) -> Iterator["Recipe"]:
+    with _joined(config):
+        from monet_ds import distributed
+
+        with distributed.failing_together():
+            recipe = build_recipe(config)
+        yield recipe
+
+
+@contextmanager
+def _joined(config: RunConfig) -> Iterator[None]:
     prepare_process(config.kernels)
     if config.deterministic:
         make_deterministic()
-    from monet_ds import distributed
     from monet_ds.job.agreement import check_shared
     from monet_ds.job.session import in_job
     from monet_ds.job.stalls import flight_record_prefix
@@ -65,6 +88,4 @@ def on_all_ranks(config: RunConfig) -> Iterator["Recipe"]:
         )
     with in_job(config.timeouts, config.model_dump(mode="json")) as meeting:
         check_shared(meeting, config.run_dir)
-        with distributed.failing_together():
-            recipe = build_recipe(config)
-        yield recipe
+        yield

@@ -12,11 +12,12 @@ from monet_ds.config.schema import RunConfig
 from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError
 from monet_ds.recipes.registry import build_reader
+from monet_ds.training import run_encoding
 
 if TYPE_CHECKING:
-    from monet_ds.data.reader import RowReader
+    from monet_ds.data.run_data import AnyReader
 
-app = typer.Typer(no_args_is_help=True, help="Look at a run's rows, or prepare them. No weights are loaded.")
+app = typer.Typer(no_args_is_help=True, help="Look at a run's rows, or prepare them.")
 
 
 @app.command()
@@ -75,6 +76,12 @@ def tokenize(
     print(f"Name these files in data.train and data.eval, and train with {objective}.")
 
 
-def _reader(config: RunConfig) -> "RowReader":
+@app.command()
+def encode(config: Config, overrides: Overrides = None) -> None:
+    """Store the latents of audio, image and video records, in one process or under deepspeed. It resumes."""
+    run_encoding(load(config, overrides))
+
+
+def _reader(config: RunConfig) -> "AnyReader":
     prepare_process("auto")
     return build_reader(config)

@@ -74,7 +74,7 @@ def show_preview(location: str, spans: Sequence["Span"]) -> None:
     _console.print(f"{'positions':>11}  {'role':<10}  {'weight':>8}  tokens")
     start = 0
     for span in spans:
-        positions = f"{start}" + f"-{start + span.tokens - 1}" * (span.tokens > 1)
+        positions = f"{start}" + f"-{start + span.tokens - 1}" * (span.tokens > 1) if span.tokens else ""
         weight = f"{span.weight:.3g}" if span.weight else ""
         _console.print(
             Text(f"{positions:>11}  {span.role:<10}  {weight:>8}  {span.text}", _STYLES[span.role])

@@ -59,12 +59,14 @@ def init(
 ) -> None:
     """Write DIR/config.yaml, and the preset's model and rows if it has its own."""
     config = write_preset(preset, folder)
-    command = (
-        "monet-ds pipeline"
-        if "\nstages:" in config.read_text()
-        else "deepspeed --num_gpus 2 --module monet_ds train"
-    )
-    print(f"Wrote {config}. Train with:\n  {command} {config}")
+    settings = config.read_text()
+    if "\nstages:" in settings:
+        advice = "Train with:\n  monet-ds pipeline"
+    elif "\nrecipe: media" in settings:
+        advice = "Store its latents with:\n  monet-ds data encode"
+    else:
+        advice = "Train with:\n  deepspeed --num_gpus 2 --module monet_ds train"
+    print(f"Wrote {config}. {advice} {config}")
 
 
 @app.command()

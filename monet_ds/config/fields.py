@@ -36,7 +36,7 @@ class CommandLineText(str):
     """An override's value. As a path it starts at the working directory, not at the config file."""
 
 
-def _absolute(value: Any, info: ValidationInfo) -> Path:
+def absolute_path(value: Any, info: ValidationInfo) -> Path:
     if not isinstance(value, str | Path) or not str(value):
         raise ValueError("expected a path")
     from_file = info.context is not None and not isinstance(value, CommandLineText)
@@ -51,21 +51,21 @@ def is_hub_model(name: str, start: Path) -> bool:
     return bool(_HUB_NAME.fullmatch("/".join([owner, *rest[:1]])) and (len(rest) == 1 or is_inside))
 
 
-def _folder_or_hub_name(value: Any, info: ValidationInfo) -> str:
-    path = _absolute(value, info)
-    start = _absolute(type(value)("."), info)
+def folder_or_hub_name(value: Any, info: ValidationInfo) -> str:
+    path = absolute_path(value, info)
+    start = absolute_path(type(value)("."), info)
     return str(value if not path.exists() and is_hub_model(str(value), start) else path)
 
 
 def data_path(value: Any, info: ValidationInfo) -> str:
     """A path or glob. `owner/name` is a dataset on the Hub, unless it could mean something here."""
-    path = _absolute(value, info)
+    path = absolute_path(value, info)
     is_name = isinstance(value, str) and _HUB_NAME.fullmatch(value) and not DATA_ENDING.search(value)
     return str(value if is_name and not path.parent.exists() else path)
 
 
 def _shipped_name_or_path(value: Any, info: ValidationInfo) -> str:
-    return str(value if SHIPPED_DEEPSPEED_NAME.fullmatch(str(value)) else _absolute(value, info))
+    return str(value if SHIPPED_DEEPSPEED_NAME.fullmatch(str(value)) else absolute_path(value, info))
 
 
 def as_list(value: Any) -> Any:
@@ -80,9 +80,9 @@ def checkpoint_choice(value: Any) -> str:
 
 CheckpointChoice = Annotated[str, BeforeValidator(checkpoint_choice)]
 Steps = Annotated[list[PositiveInt], BeforeValidator(as_list)]
-LocalPath = Annotated[Path, BeforeValidator(_absolute)]
+LocalPath = Annotated[Path, BeforeValidator(absolute_path)]
 DataPaths = Annotated[list[Annotated[str, BeforeValidator(data_path)]], BeforeValidator(as_list)]
-ModelPath = Annotated[str, BeforeValidator(_folder_or_hub_name)]
+ModelPath = Annotated[str, BeforeValidator(folder_or_hub_name)]
 DeepSpeedSource = Annotated[str, BeforeValidator(_shipped_name_or_path)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]

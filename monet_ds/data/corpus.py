@@ -1,9 +1,10 @@
 """The rows that a stream draws from: its sources, their index, and which of their rows take part."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,8 @@ class Corpus:
     selection: MappedArray
     """The ids of the rows that take part, ascending."""
     notes: Sequence[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What else decides its samples."""
 
     def __len__(self) -> int:
         return len(self.selection.values)
@@ -148,11 +151,14 @@ def open_held_out(
 def _open(
     sources: list[Source], notes: list[str], settings: StreamSection, rule: Rule, read_all: bool
 ) -> Corpus:
+    splitter = rule.splitter
+    kinds = [splitter.kind_of(each.name, each.modality) for each in sources for _ in each.files if splitter]
     index = open_index(
         [file for source in sources for file in source.files],
         rule,
         Store(settings.index_dir),
         settings.index_workers or default_workers(),
         math.inf if read_all else settings.max_broken_rows,
+        kinds,
     )
-    return Corpus(sources, index, index.kept(), notes)
+    return Corpus(sources, index, index.kept(), notes, splitter.options if splitter else {})

@@ -15,24 +15,26 @@ Size = tuple[int, int]
 MAX_PIXELS = 178_956_970  # where Pillow itself refuses, unless a program has lifted its limit
 
 _QUARTER_TURNS = (5, 6, 7, 8)
+_ROOT_KEY = "data.image_root"
 
 
-def image_size(path: Path) -> Size:
+def image_size(path: Path, root_key: str = _ROOT_KEY) -> Size:
     """The size after EXIF rotation, from the header alone."""
-    with _opened(path) as image:
+    with _opened(path, root_key) as image:
         return image.size[::-1] if _is_turned(image) else image.size
 
 
-def load_image(path: Path, size: Size) -> Image.Image:
-    """RGB at `size`, with transparency shown on white."""
-    with _opened(path) as stored:
+def load_image(path: Path, size: Size, crop: bool = False, root_key: str = _ROOT_KEY) -> Image.Image:
+    """RGB at `size`, with transparency shown on white. It is stretched, or else cropped about the centre."""
+    with _opened(path, root_key) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):  # convert() would clip these, not scale them
             scale = 255 / _white(image, stored.format)
             image = image.convert("F").point(lambda level: level * scale + 0.5).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
+        resize = ImageOps.fit if crop else Image.Image.resize
+        return resize(image.convert("RGB"), size, Image.Resampling.BICUBIC)
 
 
 def _white(image: Image.Image, file_format: str | None) -> float:
@@ -53,14 +55,14 @@ def _is_turned(image: Image.Image) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path, root_key: str) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except (FileNotFoundError, NotADirectoryError) as error:
-        problem = "does not exist. Check the path and data.image_root"
+        problem = f"does not exist. Check the path and {root_key}"
         raise BrokenRow(f"image {path} {problem}", reason="a missing image", about=path) from error
     except Image.DecompressionBombError as error:
         problem = f"is above the limit of {MAX_PIXELS:,} pixels. Scale it down"

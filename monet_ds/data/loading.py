@@ -1,24 +1,27 @@
 """From a planned global batch to one rank's share of it: read, decoded and collated."""
 
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from monet_ds.data.corpus import Corpus
 from monet_ds.data.index.fetch import RowFetcher
 from monet_ds.data.order.dealing import deal
-from monet_ds.data.order.planner import Plan
+from monet_ds.data.order.planner import Plan, Planner
 from monet_ds.data.order.seeds import Purpose
+from monet_ds.data.prefetch import Prefetcher
 from monet_ds.data.reader import Seat
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, parse_row
 
 Decode = Callable[[Fields, np.random.Generator], Any]
 
-STAGES = ("plan", "read", "decode", "collate")
+TimedPlan = tuple[Plan, float]
 
 
 @dataclass(frozen=True)
@@ -43,55 +46,79 @@ class Batch:
     _seconds: dict[str, float] = field(repr=False, compare=False)
 
 
+class Share(NamedTuple):
+    """One rank's rows of a step, as they were read."""
+
+    plan: Plan
+    parts: list[np.ndarray]
+    """Each micro-batch's positions in the plan."""
+    own: np.ndarray
+    rows: list[Fields]
+    locations: list[str]
+    seconds: dict[str, float]
+
+
+class Loading(Protocol):
+    """Batches that are loaded ahead."""
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    @property
+    def ready(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Loader:
     rank: int
     world_size: int
     micro_batch_size: int
     decode: Decode | None = None
-    collate: Callable[[Sequence[Any]], Any] | None = None
+    collate: Callable[[Any], Any] | None = None
     """With it, a batch holds micro-batches in place of rows."""
     noise: Purpose = Purpose.TRAINING_NOISE
     decode_seated: Callable[..., Any] | None = None
     """In place of `decode`."""
 
-    def load(self, plan: Plan, plan_seconds: float, corpus: Corpus, fetcher: RowFetcher, seed: int) -> Batch:
-        clock, index = [time.perf_counter()], corpus.index
-        shares = deal(index.records["length"][plan.rows], self.micro_batch_size, self.rank, self.world_size)
-        own = np.concatenate(shares)
-        ids = plan.rows[own]
-        rows, locations = list(map(parse_row, fetcher.fetch(ids))), index.locations(ids)
-        clock.append(time.perf_counter())
-
-        failures: dict[str, str] = {}
-        if self.decode:
-            decoders = self._seated(plan, own, len(corpus), seed) or [self.decode] * len(own)
-            for slot, place in enumerate(plan.places[own].tolist()):
-                rng = np.random.default_rng([seed, self.noise, place])
-                rows[slot] = decode_or_note(decoders[slot], rows[slot], rng, locations[slot], failures)
-        clock.append(time.perf_counter())
-
-        micro_batches = []
-        if self.collate:
-            for share in shares:
-                samples, rows = rows[: len(share)], rows[len(share) :]
-                micro_batches.append(self.collate([sample for sample in samples if sample is not None]))
-        clock.append(time.perf_counter())
-
-        first = plan.rows[0]
-        return Batch(
-            step=plan.after.steps,
-            rows=rows,
-            sources=[corpus.sources[number].name for number in corpus.source_numbers(ids).tolist()],
-            locations=locations,
-            modality=corpus.sources[int(corpus.source_numbers(first))].modality,
-            key=index.keys[index.records["key"][first]] if index.keys else None,
-            failures=failures,
-            _micro_batches=micro_batches,
-            _shares=shares,
-            _plan=plan,
-            _seconds=dict(zip(STAGES, [plan_seconds, *np.diff(clock).tolist()], strict=True)),
+    def ahead(self, plans: Iterator[TimedPlan], planner: Planner) -> Loading:
+        corpus, settings, seed = planner.corpus, planner.settings, planner.schedule.seed
+        fetcher = RowFetcher(corpus.index)
+        return Prefetcher(
+            plans,
+            lambda plan: self._load(self.read(*plan, corpus, fetcher), corpus, seed),
+            settings.workers,
+            settings.prefetch,
         )
+
+    def read(self, plan: Plan, plan_seconds: float, corpus: Corpus, fetcher: RowFetcher) -> Share:
+        index, seconds = corpus.index, {"plan": plan_seconds}
+        with timed(seconds, "read"):
+            parts = deal(
+                index.records["length"][plan.rows], self.micro_batch_size, self.rank, self.world_size
+            )
+            own = np.concatenate(parts)
+            ids = plan.rows[own]
+            return Share(
+                plan, parts, own, list(map(parse_row, fetcher.fetch(ids))), index.locations(ids), seconds
+            )
+
+    def generators(self, share: Share, seed: int) -> list[np.random.Generator]:
+        places = share.plan.places[share.own].tolist()
+        return [np.random.default_rng([seed, self.noise, place]) for place in places]
+
+    def _load(self, share: Share, corpus: Corpus, seed: int) -> Batch:
+        rows, failures, micro_batches = share.rows, dict[str, str](), []
+        with timed(share.seconds, "decode"):
+            if self.decode:
+                decoders = self._seated(share.plan, share.own, len(corpus), seed) or [self.decode] * len(rows)
+                for slot, rng in enumerate(self.generators(share, seed)):
+                    decode = partial(decoders[slot], rows[slot], rng)
+                    rows[slot] = noting_failure(decode, share.locations[slot], failures)
+        with timed(share.seconds, "collate"):
+            if self.collate:
+                micro_batches, rows = [self.collate(samples) for samples in by_micro_batch(share, rows)], []
+        return as_batch(share, corpus, rows, micro_batches, failures)
 
     def _seated(self, plan: Plan, own: np.ndarray, corpus_rows: int, seed: int) -> list[Decode]:
         if self.decode_seated is None:
@@ -109,15 +136,48 @@ class Loader:
         ]
 
 
-def decode_or_note(
-    decode: Decode, fields: Fields, rng: np.random.Generator, location: str, failures: dict[str, str]
-) -> Any:
+def by_micro_batch(share: Share, samples: Sequence[Any]) -> Iterator[list[Any]]:
+    """Without those that failed."""
+    remaining = iter(samples)
+    for part in share.parts:
+        yield [sample for sample in itertools.islice(remaining, len(part)) if sample is not None]
+
+
+def as_batch(
+    share: Share, corpus: Corpus, rows: list[Any], micro_batches: list[Any], failures: dict[str, str]
+) -> Batch:
+    plan, index = share.plan, corpus.index
+    first, numbers = plan.rows[0], corpus.source_numbers(plan.rows[share.own])
+    return Batch(
+        step=plan.after.steps,
+        rows=rows,
+        sources=[corpus.sources[number].name for number in numbers.tolist()],
+        locations=share.locations,
+        modality=corpus.sources[int(corpus.source_numbers(first))].modality,
+        key=index.keys[index.records["key"][first]] if index.keys else None,
+        failures=failures,
+        _micro_batches=micro_batches,
+        _shares=share.parts,
+        _plan=plan,
+        _seconds=share.seconds,
+    )
+
+
+@contextmanager
+def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    seconds[stage] = seconds.get(stage, 0.0) + time.perf_counter() - started
+
+
+def noting_failure(decode: Callable[[], Any], location: str, failures: dict[str, str]) -> Any:
+    """Its sample, or else None."""
     try:
-        sample = decode(fields, rng)
+        sample = decode()
     except BrokenRow as error:
         failures[location] = str(error)
     except DroppedRow as reason:
-        failures[location] = f"the row has {reason}"
+        failures[location] = f"the row has {reason.message}"
     except StopIteration as error:  # it would pass for the end of the stream
         raise RuntimeError(f"decoding {location} raised StopIteration") from error
     except Exception as error:

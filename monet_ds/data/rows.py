@@ -36,6 +36,11 @@ class DroppedRow(Exception):
         super().__init__(reason)
         self.files = files
 
+    @property
+    def message(self) -> str:
+        """With the file, if it is one alone that decides."""
+        return f"{self} ({self.files[0]})" if len(self.files) == 1 else str(self)
+
 
 class Measure(NamedTuple):
     length: int

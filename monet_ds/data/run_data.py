@@ -1,13 +1,55 @@
 """A run config's rows and schedule, the same for training and for the commands that inspect them."""
 
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
 from monet_ds.config.schema import RunConfig
+from monet_ds.data.index.fetch import RowFetcher
 from monet_ds.data.index.judging import Rule
+from monet_ds.data.index.table import Index
+from monet_ds.data.loading import Loader, noting_failure
+from monet_ds.data.media.loading import MediaLoader
+from monet_ds.data.media.reader import MediaReader
 from monet_ds.data.order.planner import Schedule
 from monet_ds.data.reader import RowReader
+from monet_ds.data.rows import parse_row
+
+AnyReader = RowReader | MediaReader
 
 
-def rule_of(config: RunConfig, reader: RowReader) -> Rule:
+def rule_of(config: RunConfig, reader: AnyReader) -> Rule:
+    if isinstance(reader, MediaReader):
+        return reader._samples.rule
     return Rule(reader.measure, reader.fingerprint, config.data.buckets.by_key)
+
+
+def loader_of(reader: AnyReader, rank: int, world_size: int, micro_batch_size: int) -> Loader:
+    if isinstance(reader, MediaReader):
+        return MediaLoader(
+            rank, world_size, micro_batch_size, collate=reader.collate, samples=reader._samples
+        )
+    seated = getattr(reader, "decode_seated", None)
+    return Loader(rank, world_size, micro_batch_size, reader.decode, reader.collate, decode_seated=seated)
+
+
+def decode_rows(
+    reader: AnyReader, index: Index, fetcher: RowFetcher, ids: np.ndarray, failures: dict[str, str]
+) -> Iterator[Any]:
+    """Outside any stream, and without weights. A row that fails gives None."""
+    rows = map(parse_row, fetcher.fetch(ids))
+    if isinstance(reader, MediaReader):
+        samples = reader._samples
+        clips = (
+            samples.clip(fields, *sample) for fields, sample in zip(rows, index.samples(ids), strict=True)
+        )
+        decoders = (partial(samples.supplier.decode, clip) for clip in clips)
+    else:
+        decoders = (partial(reader.decode, fields, np.random.default_rng(0)) for fields in rows)
+    for decode, location in zip(decoders, index.locations(ids), strict=True):
+        yield noting_failure(decode, location, failures)
 
 
 def schedule_of(config: RunConfig) -> Schedule:

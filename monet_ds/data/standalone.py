@@ -6,9 +6,9 @@ import logging
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -30,10 +30,13 @@ from monet_ds.errors import UserError
 
 _IS_READ_BY_WORKERS, _LOADS = range(2)
 
+Item = TypeVar("Item")
+Checked = TypeVar("Checked", bound="Arguments")
+
 _log = logging.getLogger("monet_ds.data")
 
 
-class _Arguments(StreamSection):
+class Arguments(StreamSection):
     batch_size: PositiveInt
     seed: Seed
     epochs: PositiveInt | None
@@ -42,58 +45,21 @@ class _Arguments(StreamSection):
     world_size: PositiveInt
 
 
-class DataStream(IterableDataset[Batch]):
-    """Yields this rank's share of each global batch of `batch_size` rows. docs/data.md is its manual.
-
-    `sources` and `options` are the config's `data.train` and its other `data.*` keys. `steps` overrides
-    `epochs`; with neither, a cycling stream has no end. `decode(row, rng)` runs in background threads.
-    `measure(row)` gives a row's length at indexing; change `measure_version` whenever it changes.
-    """
-
+class StandaloneStream(IterableDataset[Item]):
     _has_ended: bool
     _failures: FailureTally
     _loads: int
     _shared: torch.Tensor
     """Seen by a DataLoader's workers too: whether one has read, and how often a state was loaded."""
 
-    def __init__(
-        self,
-        sources: Any = None,
-        *,
-        batch_size: int,
-        seed: int = 42,
-        epochs: int | None = 1,
-        steps: int | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        decode: Decode | None = None,
-        measure: Callable[[Fields], int] | None = None,
-        measure_version: str | None = None,
-        **options: Any,
-    ) -> None:
-        if rank is None and world_size is None:
-            rank, world_size = _launched_as()
-        elif rank is None or world_size is None:
-            raise UserError("Pass rank and world_size together, or neither to take the launcher's.")
-        given = {"train": sources, "batch_size": batch_size, "seed": seed, "epochs": epochs, "steps": steps}
-        try:
-            settings = check_arguments(_Arguments, given | {"rank": rank, "world_size": world_size} | options)
-        except UserError as error:
-            raise UserError(re.sub(r"(?<![\w./])(data\.)?train\b(?=[.: ])", "sources", str(error))) from None
-        if settings.rank >= settings.world_size:
-            raise UserError(f"rank ({rank}) must be below world_size ({world_size}).")
-        if (measure is None) != (measure_version is None):
-            raise UserError("Pass measure and measure_version together. The index is stored under that name.")
-
-        lengths = None if measure is None else lambda fields: Measure(operator.index(measure(fields)))
-        corpus = open_training(settings, Rule(lengths, repr(measure_version), settings.buckets.by_key))
+    def _open(self, settings: Arguments, rule: Rule, loader: Loader) -> None:
+        corpus = open_training(settings, rule)
         corpus.announced("sources", _log.warning if corpus.index.reasons or corpus.notes else _log.info)
         training, self._held_out = corpus.split(settings.holdout)
         schedule = Schedule(settings.seed, settings.batch_size, settings.epochs, settings.steps)
-        loader = Loader(settings.rank, settings.world_size, settings.batch_size, decode)
         self._use(Stream(Planner(training, settings, schedule), loader))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _batches(self) -> Generator[Batch, None, None]:
         """Goes on after the last batch handed out. Once a loop has reached the end, the next starts anew."""
         stream, worker = self._stream, get_worker_info()
         if self._has_ended:
@@ -124,8 +90,7 @@ class DataStream(IterableDataset[Batch]):
     def __bool__(self) -> bool:
         return True
 
-    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
-        """The position after the last batch handed out, or after `after`. Plain JSON, equal on all ranks."""
+    def _state_after(self, after: Batch | None) -> dict[str, Any]:
         if after is None and self._shared[_IS_READ_BY_WORKERS]:
             raise UserError(
                 "A DataLoader's workers read copies of this stream, so it cannot know what you consumed. "
@@ -139,7 +104,7 @@ class DataStream(IterableDataset[Batch]):
         self._has_ended, self._loads = False, self._loads + 1
         self._shared[_IS_READ_BY_WORKERS], self._shared[_LOADS] = 0, self._loads
 
-    def held_out(self) -> "DataStream":
+    def held_out(self) -> Self:
         """The rows that `holdout` set aside: each once, in order, with the same noise each time."""
         if self._held_out is None:
             raise UserError("This stream holds no rows out. Pass holdout, such as 0.01 or 500.")
@@ -157,6 +122,61 @@ class DataStream(IterableDataset[Batch]):
         self._stream, self._has_ended = stream, False
         self._failures = FailureTally(planner.settings.max_failed_rows, len(planner.corpus), _log.warning)
         self._loads, self._shared = 0, torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+
+
+class DataStream(StandaloneStream[Batch]):
+    """Yields this rank's share of each global batch of `batch_size` rows. docs/data.md is its manual.
+
+    `sources` and `options` are the config's `data.train` and its other `data.*` keys. `steps` overrides
+    `epochs`; with neither, a cycling stream has no end. `decode(row, rng)` runs in background threads.
+    `measure(row)` gives a row's length at indexing; change `measure_version` whenever it changes.
+    """
+
+    def __init__(
+        self,
+        sources: Any = None,
+        *,
+        batch_size: int,
+        seed: int = 42,
+        epochs: int | None = 1,
+        steps: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        decode: Decode | None = None,
+        measure: Callable[[Fields], int] | None = None,
+        measure_version: str | None = None,
+        **options: Any,
+    ) -> None:
+        given = {"train": sources, "batch_size": batch_size, "seed": seed, "epochs": epochs, "steps": steps}
+        settings = checked_arguments(Arguments, given | options, rank, world_size)
+        if (measure is None) != (measure_version is None):
+            raise UserError("Pass measure and measure_version together. The index is stored under that name.")
+        lengths = None if measure is None else lambda fields: Measure(operator.index(measure(fields)))
+        rule = Rule(lengths, repr(measure_version), settings.buckets.by_key)
+        self._open(settings, rule, Loader(settings.rank, settings.world_size, settings.batch_size, decode))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._batches()
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """The position after the last batch handed out, or after `after`. Plain JSON, equal on all ranks."""
+        return self._state_after(after)
+
+
+def checked_arguments(
+    schema: type[Checked], given: dict[str, Any], rank: int | None, world_size: int | None
+) -> Checked:
+    if rank is None and world_size is None:
+        rank, world_size = _launched_as()
+    elif rank is None or world_size is None:
+        raise UserError("Pass rank and world_size together, or neither to take the launcher's.")
+    try:
+        settings = check_arguments(schema, {"rank": rank, "world_size": world_size} | given)
+    except UserError as error:
+        raise UserError(re.sub(r"(?<![\w./])(data\.)?train\b(?=[.: ])", "sources", str(error))) from None
+    if settings.rank >= settings.world_size:
+        raise UserError(f"rank ({rank}) must be below world_size ({world_size}).")
+    return settings
 
 
 def _launched_as() -> tuple[int, int]:

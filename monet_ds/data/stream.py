@@ -8,18 +8,16 @@ from typing import Any
 
 from monet_ds.config.data import StreamSection
 from monet_ds.data.corpus import Corpus
-from monet_ds.data.index.fetch import RowFetcher
-from monet_ds.data.loading import Batch, Loader
+from monet_ds.data.loading import Batch, Loader, Loading, TimedPlan
 from monet_ds.data.order.planner import Plan, Planner, Position, Schedule
 from monet_ds.data.order.seeds import Purpose
 from monet_ds.data.order.state import restore_state, save_state
-from monet_ds.data.prefetch import Prefetcher
 
 
 class Stream:
     def __init__(self, planner: Planner, loader: Loader) -> None:
         self.planner, self.loader, self.position = planner, loader, Position()
-        self._prefetcher: Prefetcher[tuple[Plan, float], Batch] | None = None
+        self._prefetcher: Loading | None = None
 
     @classmethod
     def held_out(
@@ -55,15 +53,8 @@ class Stream:
             raise RuntimeError("The stream was closed, resumed or iterated again during this loop.")
         self._prefetcher = None
 
-    def prefetch(self, plans: Iterator[Plan]) -> Prefetcher[tuple[Plan, float], Batch]:
-        corpus, settings, seed = self.planner.corpus, self.planner.settings, self.planner.schedule.seed
-        fetcher, loader = RowFetcher(corpus.index), self.loader
-        return Prefetcher(
-            _timed(plans),
-            lambda timed: loader.load(*timed, corpus, fetcher, seed),
-            settings.workers,
-            settings.prefetch,
-        )
+    def prefetch(self, plans: Iterator[Plan]) -> Loading:
+        return self.loader.ahead(_timed(plans), self.planner)
 
     def state_dict(self) -> dict[str, Any]:
         return save_state(self.planner, self.position)
@@ -89,7 +80,7 @@ class Stream:
         return self.__dict__ | {"_prefetcher": None}
 
 
-def _timed(plans: Iterator[Plan]) -> Iterator[tuple[Plan, float]]:
+def _timed(plans: Iterator[Plan]) -> Iterator[TimedPlan]:
     started = time.perf_counter()
     for plan in plans:
         yield plan, time.perf_counter() - started

@@ -41,7 +41,7 @@ def to_device(batch: T, device: torch.device) -> T:
         value = value.to(device, non_blocking=True)
     elif isinstance(value, dict):
         value = {key: to_device(part, device) for key, part in value.items()}
-    elif isinstance(value, list) and value and isinstance(value[0], Tensor):
+    elif isinstance(value, list) and _holds_tensors(value):
         value = [to_device(part, device) for part in value]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         moved = {
@@ -49,6 +49,13 @@ def to_device(batch: T, device: torch.device) -> T:
         }
         value = dataclasses.replace(value, **moved)
     return value
+
+
+def _holds_tensors(values: list[Any]) -> bool:
+    """Judged by each list's first item, since long lists of numbers pass here."""
+    if values and isinstance(values[0], list):
+        return any(isinstance(inner, list) and _holds_tensors(inner) for inner in values)
+    return bool(values) and isinstance(values[0], Tensor)
 
 
 def to_tensor(values: np.ndarray, device: torch.device) -> Tensor:

@@ -16,14 +16,13 @@ from monet_ds.data.tensors import to_device
 from monet_ds.engine.deepspeed_checks import check_with_deepspeed
 from monet_ds.engine.deepspeed_config import build_deepspeed_config, offloads_optimizer, shards_weights
 from monet_ds.engine.optimizer import build_optimizer
-from monet_ds.engine.randomness import seed_all
 from monet_ds.engine.recipe import Backprop, Batch, Loss, Recipe
 from monet_ds.engine.targets import freeze_target
 from monet_ds.errors import UserError, some
+from monet_ds.model_files import DTYPES
 from monet_ds.models.loading import Placement
 from monet_ds.progress import say
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+from monet_ds.randomness import seed_all
 
 
 class RecipeModule(nn.Module):

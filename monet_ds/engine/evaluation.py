@@ -14,13 +14,13 @@ from monet_ds import activity, distributed
 from monet_ds.config.data import UNNAMED
 from monet_ds.config.schema import RunConfig
 from monet_ds.engine.feed import Feed
-from monet_ds.engine.randomness import fixed_randomness
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.totals import Record, Totals, prefixed
 from monet_ds.errors import TrainingError
 from monet_ds.models.modes import inference
 from monet_ds.progress import progress, say
+from monet_ds.randomness import fixed_randomness
 
 
 class NotFinite(TrainingError):

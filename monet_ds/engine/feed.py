@@ -10,7 +10,6 @@ from monet_ds import distributed
 from monet_ds.data import loading
 from monet_ds.data.corpus import Corpus
 from monet_ds.data.failures import FailureTally
-from monet_ds.data.loading import STAGES
 from monet_ds.data.order.state import changes_since
 from monet_ds.data.reader import digest
 from monet_ds.data.stream import Stream
@@ -78,7 +77,7 @@ class Feed:
             "data/batches_ready": int(-minus_ready),
             **{
                 f"data/{stage}_seconds": value
-                for stage, value in zip(("wait", *STAGES), seconds, strict=True)
+                for stage, value in zip(("wait", *batch._seconds), seconds, strict=True)
             },
         }
         if not failed:

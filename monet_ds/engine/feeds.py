@@ -9,8 +9,7 @@ from monet_ds.data.corpus import Corpus, open_held_out, open_training
 from monet_ds.data.loading import Loader
 from monet_ds.data.order.planner import Planner
 from monet_ds.data.order.state import changes_since
-from monet_ds.data.reader import RowReader
-from monet_ds.data.run_data import rule_of, schedule_of
+from monet_ds.data.run_data import AnyReader, loader_of, rule_of, schedule_of
 from monet_ds.data.stream import Stream
 from monet_ds.engine.feed import Feed
 from monet_ds.errors import UserError
@@ -22,7 +21,7 @@ _PLAIN_ORDER: dict[str, Any] = {"cycle": True, "skip_ratio": 0.0, "max_samples":
 
 
 def open_feeds(
-    config: RunConfig, reader: RowReader, longest_only: bool = False
+    config: RunConfig, reader: AnyReader, longest_only: bool = False
 ) -> tuple[Feed, dict[Split, Sets]]:
     data, schedule = config.data_in_use, schedule_of(config)
     corpus, held_out = _open_training(config, reader)
@@ -42,13 +41,13 @@ def open_feeds(
     }
 
 
-def open_sets(config: RunConfig, reader: RowReader, split: Split) -> Sets:
+def open_sets(config: RunConfig, reader: AnyReader, split: Split) -> Sets:
     """The training rows are opened only if the set is held out from them."""
     is_held_out = split == "eval" and config.data.scores_from_train
     return _open_sets(config, reader, split, *_open_training(config, reader) if is_held_out else (None, None))
 
 
-def open_corpora(config: RunConfig, reader: RowReader) -> list[Corpus]:
+def open_corpora(config: RunConfig, reader: AnyReader) -> list[Corpus]:
     """All rows that training, or in test mode scoring, could read."""
     if config.mode == "test":
         return corpora_of(None, *(open_sets(config, reader, split) for split in get_args(Split)))
@@ -60,7 +59,7 @@ def corpora_of(training: Feed | None, *sets: Sets) -> list[Corpus]:
     return [feed.corpus for feed in (training, *(feed for own in sets for feed in own.values())) if feed]
 
 
-def _open_training(config: RunConfig, reader: RowReader) -> tuple[Corpus, Corpus | None]:
+def _open_training(config: RunConfig, reader: AnyReader) -> tuple[Corpus, Corpus | None]:
     data = config.data_in_use
     name = f"data.{config.mode if data.train is not config.data.train else 'train'}"
     with distributed.failing_together():
@@ -78,7 +77,7 @@ def _open_training(config: RunConfig, reader: RowReader) -> tuple[Corpus, Corpus
 
 def _open_sets(
     config: RunConfig,
-    reader: RowReader,
+    reader: AnyReader,
     split: Split,
     training: Corpus | None,
     held_out: Corpus | None,
@@ -107,15 +106,8 @@ def _limited(corpus: Corpus, config: RunConfig, longest_only: bool) -> Corpus:
     return corpus.first(config.debug_rows) if config.debug else corpus
 
 
-def _loader(reader: RowReader, micro_batch_size: int) -> Loader:
-    return Loader(
-        distributed.rank(),
-        distributed.world_size(),
-        micro_batch_size,
-        reader.decode,
-        reader.collate,
-        decode_seated=getattr(reader, "decode_seated", None),
-    )
+def _loader(reader: AnyReader, micro_batch_size: int) -> Loader:
+    return loader_of(reader, distributed.rank(), distributed.world_size(), micro_batch_size)
 
 
 def _agreed(stream: Stream) -> Feed:

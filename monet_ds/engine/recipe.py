@@ -17,8 +17,10 @@ from monet_ds import distributed
 from monet_ds.config.data import DataSection
 from monet_ds.config.schema import RunConfig
 from monet_ds.data.corpus import Corpus
-from monet_ds.data.reader import RowReader, Span, digest
+from monet_ds.data.media.reader import MediaReader as MediaReader
+from monet_ds.data.reader import Span, digest
 from monet_ds.data.rows import Fields, Measure
+from monet_ds.data.run_data import AnyReader
 from monet_ds.engine.weights import load_weights, match_weights
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.footprint import Footprint
@@ -95,7 +97,7 @@ class Recipe(ABC):
     """
 
     config_class: ClassVar[type[RunConfig]] = RunConfig
-    reader: RowReader
+    reader: AnyReader
     """Its `collate` gives a Batch."""
     term_weights: Mapping[str, float]
     metric_names: Sequence[str] = ()
@@ -133,7 +135,7 @@ class Recipe(ABC):
     """Printed when training starts."""
 
     @classmethod
-    def build_reader(cls, config: Any) -> RowReader:
+    def build_reader(cls, config: Any) -> AnyReader:
         """For the commands that look at rows only."""
         return cls(config).reader
 

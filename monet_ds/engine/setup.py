@@ -22,13 +22,13 @@ from monet_ds.engine.loop import Trainer, is_over
 from monet_ds.engine.optimizer import check_group_names, compile_cpu_optimizer
 from monet_ds.engine.performance import Meter
 from monet_ds.engine.pretrained import start_from
-from monet_ds.engine.randomness import seed_rank
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.sources import open_pretrained
 from monet_ds.engine.totals import Totals
 from monet_ds.engine.tracking import Trackers, check_tracking
 from monet_ds.progress import say
+from monet_ds.randomness import seed_rank
 from monet_ds.rank_log import rank_log
 
 

@@ -4,11 +4,11 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import FrameType
 
-from monet_ds import distributed
+from monet_ds import activity, distributed
 from monet_ds.cluster.variables import REQUEUE_FILE, SIGNALS_FOLDER, STOP_REQUEST
 from monet_ds.errors import TrainingError
 from monet_ds.job.launcher import is_alive, launcher_processes
@@ -43,6 +43,20 @@ class StopRequests:
             signal.pthread_sigmask(signal.SIG_SETMASK, held_back)
             for number, handler in earlier.items():
                 signal.signal(number, handler)
+
+    @contextmanager
+    def saving_work(self, saving: AbstractContextManager[object]) -> Iterator[None]:
+        """For a resumable command that calls `check`. However it ends, all ranks leave `saving` first."""
+        stopped = None
+        with self.listening(), activity.stage("writing", "save"), distributed.failing_together(), saving:
+            try:
+                yield
+            except Stopped as reason:
+                stopped = reason
+        if stopped:
+            self.ask_to_be_requeued(stopped, has_advanced=True)
+            self.forget()
+            raise TrainingError(f"Stopped for {stopped}. The same command goes on from here.")
 
     def check(self) -> None:
         """Every rank must call this."""

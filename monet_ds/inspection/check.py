@@ -11,12 +11,9 @@ from monet_ds.config.data import Split
 from monet_ds.config.schema import RunConfig
 from monet_ds.data.corpus import Corpus, open_held_out, open_training
 from monet_ds.data.index.fetch import RowFetcher
-from monet_ds.data.loading import decode_or_note
 from monet_ds.data.order.planner import Planner, Position
 from monet_ds.data.pool import default_workers, in_parallel
-from monet_ds.data.reader import RowReader
-from monet_ds.data.rows import parse_row
-from monet_ds.data.run_data import rule_of, schedule_of
+from monet_ds.data.run_data import AnyReader, decode_rows, rule_of, schedule_of
 from monet_ds.errors import UserError
 from monet_ds.progress import side_progress
 
@@ -29,7 +26,7 @@ _MOST_ROWS_PLANNED = 10**8
 Report = dict[str, Any]
 
 
-def check_data(config: RunConfig, reader: RowReader) -> Report:
+def check_data(config: RunConfig, reader: AnyReader) -> Report:
     """docs/data.md describes the report. Its `problems` are what would stop the run."""
     data, rule, problems = config.data_in_use, rule_of(config, reader), list[str]()
     corpus = open_training(data, rule, read_all=True)
@@ -48,7 +45,7 @@ def check_data(config: RunConfig, reader: RowReader) -> Report:
     return report | {"problems": problems}
 
 
-def _describe(name: str, corpus: Corpus, config: RunConfig, reader: RowReader, problems: list[str]) -> Report:
+def _describe(name: str, corpus: Corpus, config: RunConfig, reader: AnyReader, problems: list[str]) -> Report:
     index, data = corpus.index, config.data
     failures = _decode_all(corpus, reader, data.index_workers or default_workers())
     if index.broken > data.max_broken_rows:
@@ -81,7 +78,7 @@ def _describe(name: str, corpus: Corpus, config: RunConfig, reader: RowReader, p
     }
 
 
-def _decode_all(corpus: Corpus, reader: RowReader, workers: int) -> dict[str, str]:
+def _decode_all(corpus: Corpus, reader: AnyReader, workers: int) -> dict[str, str]:
     """Indexing reads only the headers of the files that rows name."""
     index, rows = corpus.index, corpus.selection.values
     if not any(file.names_files for file in index.files):
@@ -91,8 +88,7 @@ def _decode_all(corpus: Corpus, reader: RowReader, workers: int) -> dict[str, st
 
     def decode(number: int) -> dict[str, str]:
         own, failures = rows[starts[number] :][:_ROWS_A_TASK], dict[str, str]()
-        for text, location in zip(fetcher.fetch(own), index.locations(own), strict=True):
-            decode_or_note(reader.decode, parse_row(text), np.random.default_rng(0), location, failures)
+        deque(decode_rows(reader, index, fetcher, own, failures), maxlen=0)
         return failures
 
     failures: dict[str, str] = {}

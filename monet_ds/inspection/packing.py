@@ -15,8 +15,9 @@ from monet_ds.data.index.fetch import RowFetcher
 from monet_ds.data.index.judging import Rule
 from monet_ds.data.packed import PackedRows
 from monet_ds.data.pool import default_workers, in_parallel
-from monet_ds.data.reader import RowReader, digest
+from monet_ds.data.reader import digest
 from monet_ds.data.rows import Fields, Measure, parse_row
+from monet_ds.data.run_data import AnyReader
 from monet_ds.errors import UserError
 from monet_ds.files import is_vacant, staged
 from monet_ds.progress import say, side_progress
@@ -44,7 +45,7 @@ class PackedFile(NamedTuple):
     rows: int
 
 
-def pack_texts(config: RunConfig, reader: RowReader, out: Path) -> list[PackedFile]:
+def pack_texts(config: RunConfig, reader: AnyReader, out: Path) -> list[PackedFile]:
     """Writes `train/SOURCE.jsonl`, and `eval/SOURCE.jsonl` for held-out texts."""
     if not isinstance(reader, DocumentReader):
         raise UserError(

@@ -7,12 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from safetensors import safe_open
-
 from monet_ds.data.reader import digest
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
+from monet_ds.model_files import find_folder, sampled_digest
 from monet_ds.models.weights import ADDITIONS_FILE, INDEX_FILE, WEIGHTS_FILE, Weight, open_weights
 
 _DESCRIBING_FILES = (
@@ -43,7 +41,7 @@ class Checkpoint:
         """`source` is a folder, or a name on the Hugging Face Hub."""
         self.source = str(source)
         self.has_weights = fetch_weights and _wants_weights.get()
-        self.folder = _find_folder(source, _HUB_SETTINGS + _HUB_WEIGHTS * self.has_weights)
+        self.folder = find_folder(source, _HUB_SETTINGS + _HUB_WEIGHTS * self.has_weights)
         if not (self.folder / "config.json").is_file():
             is_adapter = (self.folder / "adapter_config.json").is_file()
             remedy = "It is a LoRA adapter: merge it first." if is_adapter else "Name a model's folder."
@@ -69,19 +67,8 @@ class Checkpoint:
 
     def fingerprint(self) -> dict[str, str]:
         """A hash for each part. Of the weights it reads each tensor's first, middle and last row only."""
-        samples = {}
-        for file in [*self._weight_files(), *self.folder.glob(ADDITIONS_FILE)]:
-            with safe_open(file, "pt") as stored:
-                for name in stored.keys():  # noqa: SIM118 (not a dict)
-                    tensor = stored.get_slice(name)
-                    shape = tensor.get_shape()
-                    if len(shape) > 1 and shape[0]:
-                        rows = [tensor[row : row + 1] for row in (0, shape[0] // 2, shape[0] - 1)]
-                    else:
-                        rows = [stored.get_tensor(name)]
-                    samples[name] = digest(shape, [row.float().numpy().tobytes() for row in rows])
         described = (self.folder / name for name in _DESCRIBING_FILES)
-        return {"weights": digest(samples)} | {
+        return {"weights": sampled_digest([*self._weight_files(), *self.folder.glob(ADDITIONS_FILE)])} | {
             file.name: digest(file.read_bytes()) for file in described if file.is_file()
         }
 
@@ -94,17 +81,3 @@ class Checkpoint:
         raise UserError(
             f"{self.folder} has no {WEIGHTS_FILE} or {INDEX_FILE}. Only safetensors weights load."
         )
-
-
-def _find_folder(source: str | Path, hub_files: list[str]) -> Path:
-    if Path(source).is_dir():
-        return Path(source)
-    if isinstance(source, Path) or Path(source).is_absolute():
-        raise UserError(f"There is no model folder at {source}.")
-    name, inside = "/".join(source.split("/")[:2]), source.split("/")[2:]
-    patterns = ["/".join([*inside, pattern]) for pattern in hub_files]
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns), *inside)
-    except Exception as error:  # the Hub client's errors share no base class
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        raise UserError(f"'{source}' is no folder here, and the Hugging Face Hub gave: {cause}") from error

@@ -1,7 +1,6 @@
 """Tensors that are read only when they are needed, and safetensors files of them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from monet_ds.errors import TrainingError, UserError
-from monet_ds.files import write_json, writing
+from monet_ds.files import share_like_folder, write_json, writing
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -111,8 +110,7 @@ def write_file(tensors: Mapping[str, Tensor], path: Path, notes: Mapping[str, st
     with writing(f"to {path.parent}"):
         on_cpu = {name: tensor.to("cpu").contiguous() for name, tensor in tensors.items()}
         save_file(on_cpu, path, {"format": "pt", "monet_ds_version": str(FORMAT_VERSION), **(notes or {})})
-        with suppress(OSError):  # safetensors would let only the owner read it, whatever the umask
-            path.chmod(path.parent.stat().st_mode & 0o666)
+        share_like_folder(path)
     written = {name: weight.shape for name, weight in open_weights([path], "Check the disk.").items()}
     if written != {name: tuple(tensor.shape) for name, tensor in tensors.items()}:
         raise TrainingError(f"{path} does not hold what was written to it. Check the disk.")

@@ -5,20 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from monet_ds.config.schema import Precision, RunConfig
 from monet_ds.data.corpus import Corpus, open_training
 from monet_ds.data.index.fetch import RowFetcher
-from monet_ds.data.loading import decode_or_note
-from monet_ds.data.rows import parse_row
-from monet_ds.data.run_data import rule_of
-from monet_ds.engine.building import DTYPES
+from monet_ds.data.media.reader import MediaReader
+from monet_ds.data.run_data import decode_rows, rule_of
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.targets import freeze_target
 from monet_ds.errors import UserError
+from monet_ds.model_files import DTYPES
 from monet_ds.models.checkpoint import without_weights
 from monet_ds.models.footprint import Footprint
 from monet_ds.models.loading import Placement
@@ -74,7 +72,8 @@ def take_census(config: RunConfig, precision: Precision, device: torch.device) -
         model = recipe.build_model(placement).to(placement.dtype)
     freeze_target(model)
     length, sample = _longest_sample(corpus, recipe)
-    footprint = recipe.footprint(model, recipe.reader.collate([sample]))
+    reader = recipe.reader  # that of media would need its encoders
+    footprint = None if isinstance(reader, MediaReader) else recipe.footprint(model, reader.collate([sample]))
     return Census(recipe, model, precision, device, corpus, length, footprint)
 
 
@@ -82,9 +81,8 @@ def _longest_sample(corpus: Corpus, recipe: Recipe) -> tuple[int, Any]:
     index, failures = corpus.index, dict[str, str]()
     rows = corpus.longest(_ROWS_TRIED).selection.values
     rows = rows[index.records["length"][rows].argsort()[::-1]]
-    for row, text, location in zip(rows, RowFetcher(index).fetch(rows), index.locations(rows), strict=True):
-        rng = np.random.default_rng(0)
-        sample = decode_or_note(recipe.reader.decode, parse_row(text), rng, location, failures)
+    samples = decode_rows(recipe.reader, index, RowFetcher(index), rows, failures)
+    for row, sample in zip(rows, samples, strict=True):
         if sample is not None:
             return int(index.records["length"][row]), sample
     location, cause = next(iter(failures.items()))

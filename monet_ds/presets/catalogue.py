@@ -19,6 +19,7 @@ PRESETS: dict[str, str | None] = {
     "tiny-latent": "monet_ds.presets.colours:write",
     "tiny-llada": "monet_ds.presets.sums:write",
     "tiny-flexmdm": "monet_ds.presets.sums:write",
+    "tiny-media": "monet_ds.presets.clips:write",
     "alphabet-flexmdm": "monet_ds.presets.alphabet:write",
     "alphabet-llada": "monet_ds.presets.alphabet:write",
     "digits-latent": "monet_ds.presets.digits:write",

@@ -4,12 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from monet_ds.config.fields import Section
+from monet_ds.config.media import MediaRun
 from monet_ds.config.schema import RunConfig
 
 if TYPE_CHECKING:
-    from monet_ds.engine.recipe import Backprop, Loss, Measure, Placement, Reader, Recipe
+    from monet_ds.engine.recipe import Backprop, Loss, Measure, MediaReader, Placement, Reader, Recipe
 
-__all__ = ["Backprop", "Loss", "Measure", "Placement", "Reader", "Recipe", "RunConfig", "Section"]
+__all__ = [
+    "Backprop",
+    "Loss",
+    "Measure",
+    "MediaReader",
+    "MediaRun",
+    "Placement",
+    "Reader",
+    "Recipe",
+    "RunConfig",
+    "Section",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,27 +1,33 @@
 """Finding a recipe by name. The shipped ones' configs import at once, and what needs torch on demand."""
 
 import inspect
-import pkgutil
-import sys
 from collections.abc import Mapping
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from monet_ds.config.media import MediaRun
 from monet_ds.config.schema import RunConfig
 from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError, suggestion
+from monet_ds.importing import import_named
 from monet_ds.recipes.flexmdm.config import FlexRun
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.llada.config import LladaRun
 
 if TYPE_CHECKING:
-    from monet_ds.data.reader import RowReader
+    from monet_ds.data.run_data import AnyReader
     from monet_ds.engine.recipe import Recipe
 
 ENTRY_POINTS = "monet_ds.recipes"
+DATA_ALONE = "media"
+"""In place of a recipe, for the `data` commands."""
 
-_SCHEMAS: dict[str, type[RunConfig]] = {"latent": LatentRun, "llada": LladaRun, "flexmdm": FlexRun}
+_SCHEMAS: dict[str, type[RunConfig]] = {
+    "latent": LatentRun,
+    "llada": LladaRun,
+    "flexmdm": FlexRun,
+    DATA_ALONE: MediaRun,
+}
 _CLASSES = {
     "latent": "monet_ds.recipes.latent.recipe:LatentRecipe",
     "llada": "monet_ds.recipes.llada.recipe:LladaRecipe",
@@ -41,7 +47,11 @@ def find_schema(settings: Mapping[str, Any]) -> type[RunConfig]:
     return _import(target).config_class
 
 
-def build_reader(config: RunConfig) -> "RowReader":
+def build_reader(config: RunConfig) -> "AnyReader":
+    if config.recipe == DATA_ALONE:
+        from monet_ds.data.media.reader import MediaReader
+
+        return MediaReader(config)
     return _import(_target(config.recipe)).build_reader(config)
 
 
@@ -55,6 +65,11 @@ def build_recipe(config: RunConfig) -> "Recipe":
 
 
 def _target(name: str) -> str:
+    if name == DATA_ALONE:
+        raise UserError(
+            "recipe: media has data but no model, and serves the `monet-ds data` commands. To train on these "
+            "latents, name a recipe of your own as recipe=module:Class. docs/media.md has an example."
+        )
     if name in _CLASSES or ":" in name:
         return _CLASSES.get(name, name)
     installed = {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=ENTRY_POINTS)}
@@ -69,15 +84,7 @@ def _target(name: str) -> str:
 def _import(target: str) -> type["Recipe"]:
     from monet_ds.engine.recipe import Recipe
 
-    # `deepspeed --module` finds modules in the working directory, so `monet-ds` should too.
-    if target not in _CLASSES.values() and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        found = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"cannot import recipe '{target}': {error}. Install its package, or add its folder to PYTHONPATH."
-        ) from error
+    found = import_named(target, "recipe")
     if not (isinstance(found, type) and issubclass(found, Recipe)):
         raise UserError(f"'{target}' is not a subclass of monet_ds.recipes.Recipe.")
     if inspect.isabstract(found):

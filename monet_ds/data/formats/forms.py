@@ -35,11 +35,12 @@ class Form(StrEnum):
     PARQUET = "parquet"
     ARROW = "arrow"
 
-    def location(self, path: Path | str, line: int, row: int) -> str:
+    def location(self, path: Path | str, line: int, row: int, sample: int = 0) -> str:
+        within = f", sample {sample}" if sample else ""
         if self in (Form.PARQUET, Form.ARROW):
-            return f"{path}, row {line}"
+            return f"{path}, row {line}{within}"
         # An array may have all its rows on one line.
-        return f"{path}:{line} (row {row})" if self is Form.VALUES else f"{path}:{line}"
+        return f"{path}:{line} (row {row}){within}" if self is Form.VALUES else f"{path}:{line}{within}"
 
 
 def detect(path: Path) -> Form:

@@ -9,7 +9,7 @@ import numpy as np
 
 from monet_ds.data.formats.forms import Form
 from monet_ds.data.index.judging import Findings, Rejection, Status, key_number
-from monet_ds.data.index.parts import RECORD, Part
+from monet_ds.data.index.parts import Part
 from monet_ds.data.index.store import MappedArray, Store
 from monet_ds.data.index.table import Index, IndexedFile, Manifest, Reason
 from monet_ds.errors import UserError
@@ -21,15 +21,18 @@ Placed = list[tuple[str, Rejection]]
 
 def located(
     parts: Sequence[Part], all_findings: Iterable[Findings]
-) -> Iterator[tuple[Part, Findings, int, Placed]]:
-    """Each part with the number of lines before it, and the place of each rejected row in its file."""
+) -> Iterator[tuple[Part, Findings, tuple[int, int], Placed]]:
+    """Each part with the lines and rows before it, and the place of each rejected row in its file."""
     lines = rows = 0
     for part, findings in zip(parts, all_findings, strict=True):
         if part.start == 0:
             lines = rows = 0
         path, form = part.file.path, part.file.form
-        places = (form.location(path, lines + each.line, rows + each.row) for each in findings.rejections)
-        yield part, findings, lines, list(zip(places, findings.rejections, strict=True))
+        places = (
+            form.location(path, lines + each.line, rows + each.row, each.sample)
+            for each in findings.rejections
+        )
+        yield part, findings, (lines, rows), list(zip(places, findings.rejections, strict=True))
         rows += findings.rows
         lines += findings.lines if form is Form.LINES else 0
 
@@ -37,23 +40,25 @@ def located(
 def assemble(name: str, parts: Sequence[Part], store: Store) -> Index:
     manifest, reasons, keys, shifts = Manifest(), dict[tuple[str, bool], Reason](), dict[str, int](), []
     with store.writing(f"{name}.rejected.jsonl") as listing:
-        for part, findings, lines_before, rejections in located(parts, map(_complete_findings, parts)):
+        for part, findings, before, rejections in located(parts, map(_complete_findings, parts)):
             if part.start == 0:
                 file = part.file
                 manifest.files.append(
-                    IndexedFile(path=str(file.path), form=file.form, identity=file.identity)
+                    IndexedFile(path=str(file.path), form=file.form, identity=file.identity, kind=part.kind)
                 )
-            manifest.files[-1].rows += findings.rows
+            manifest.files[-1].rows += findings.entries
             manifest.files[-1].names_files |= findings.names_files
             manifest.stamps |= findings.stamps
             _note(rejections, reasons, listing)
-            shifts.append((lines_before, [key_number(keys, key, part.rule) for key in findings.keys]))
+            shifts.append((*before, [key_number(keys, key, part.rule) for key in findings.keys]))
     manifest.keys, manifest.reasons = list(keys), list(reasons.values())
 
     def tables() -> Iterator[np.ndarray]:
-        for part, (lines_before, key_numbers) in zip(parts, shifts, strict=True):
+        for part, (lines_before, rows_before, key_numbers) in zip(parts, shifts, strict=True):
             records = part.stored_records()
             records["line"] += lines_before
+            if part.rule.splitter:
+                records["row"] += rows_before
             records["key"] = np.array(key_numbers or [0])[records["key"]]
             yield records
 
@@ -63,7 +68,7 @@ def assemble(name: str, parts: Sequence[Part], store: Store) -> Index:
     if not table.is_whole():
         with store.writing(table.path.name) as output:
             shape = (sum(file.rows for file in manifest.files),)
-            header = {"descr": RECORD.descr, "fortran_order": False, "shape": shape}
+            header = {"descr": parts[0].record.descr, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(output, header)
             output.writelines(records.tobytes() for records in tables())
     with store.writing(f"{name}.json") as output:
@@ -79,7 +84,7 @@ def _complete_findings(part: Part) -> Findings:
 
 
 def _note(rejections: Placed, reasons: dict[tuple[str, bool], Reason], listing: IO[bytes]) -> None:
-    for location, (*_, is_broken, why, message) in rejections:
+    for location, (*_, is_broken, why, message, _) in rejections:
         if (why, is_broken) not in reasons:
             reasons[why, is_broken] = Reason(reason=why, is_broken=is_broken)
         reason = reasons[why, is_broken]

@@ -10,6 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from monet_ds.data.formats.forms import detect
 from monet_ds.data.index.assemble import assemble, located
 from monet_ds.data.index.files import DataFile, identify
 from monet_ds.data.index.judging import Findings, Rule
-from monet_ds.data.index.parts import Part, parts_of
+from monet_ds.data.index.parts import SMALLEST_SLOW_PART, Part, parts_of
 from monet_ds.data.index.store import Store, are_unchanged
 from monet_ds.data.index.table import Index
 from monet_ds.data.pool import in_parallel
@@ -35,13 +36,21 @@ _BYTES_WORTH_A_WORKER = 2**19
 
 
 def open_index(
-    paths: Sequence[Path], rule: Rule, store: Store, workers: int, most_broken: float = math.inf
+    paths: Sequence[Path],
+    rule: Rule,
+    store: Store,
+    workers: int,
+    most_broken: float = math.inf,
+    kinds: Sequence[str] = (),
 ) -> Index:
-    """Raises at the first broken row past `most_broken`, without reading the rest."""
+    """Raises at the first broken row past `most_broken`, without reading the rest.
+
+    `kinds` has each file's, for a rule with a splitter.
+    """
     here = Path(__file__).parent
-    rule = Rule(rule.measure, digest(rule.fingerprint, code_digest(here, here.parent)), rule.key)
-    identities = list(map(identify, paths))
-    name = digest(identities, rule.fingerprint, rule.key)
+    rule = replace(rule, fingerprint=digest(rule.fingerprint, code_digest(here, here.parent)))
+    identities, kinds = list(map(identify, paths)), kinds or [""] * len(paths)
+    name = digest(identities, rule.fingerprint, rule.key, kinds)
     if (index := Index.stored(name, store)) and index.broken <= most_broken:
         return index
 
@@ -51,7 +60,9 @@ def open_index(
         for path, identity in zip(paths, identities, strict=True)
     ]
     _convert(files, store, workers)
-    parts = [part for file in files for part in parts_of(file, rule, store)]
+    parts = [
+        part for file, kind in zip(files, kinds, strict=True) for part in parts_of(file, rule, kind, store)
+    ]
     with closing(_measure(parts, workers, most_broken)) as findings:
         broken = 0
         for *_, rejections in located(parts, findings):
@@ -76,9 +87,8 @@ def _convert(files: Sequence[DataFile], store: Store, workers: int) -> None:
     def unless_taken(number: int, report: Report) -> None:
         missing[number].ensure_converted(store, report, wait=False)
 
-    for _ in _with_progress(
-        "converting", unless_taken, [file.path.stat().st_size for file in missing], workers
-    ):
+    sizes = [file.path.stat().st_size for file in missing]
+    for _ in _with_progress("converting", unless_taken, sizes, _worth_it(workers, sizes)):
         pass
     for file in missing:
         file.ensure_converted(store, lambda done: None, wait=True)
@@ -103,6 +113,7 @@ def _measure(parts: Sequence[Part], workers: int, most_broken: float) -> Generat
 
     unreported: deque[tuple[Part, Findings | None]] = deque()
     sizes = [part.end - part.start for part in parts]
+    workers = _worth_it(workers, sizes, is_slow=any(part.rule.splitter for part in parts))
     with closing(_with_progress("indexing", unless_taken, sizes, workers)) as outcomes:
         for part, outcome in zip(parts, outcomes, strict=True):
             unreported.append((part, outcome))
@@ -113,6 +124,10 @@ def _measure(parts: Sequence[Part], workers: int, most_broken: float) -> Generat
         findings = outcome or ensure(part, lambda done: None, wait=True)
         assert findings is not None
         yield findings
+
+
+def _worth_it(workers: int, sizes: Sequence[int], is_slow: bool = False) -> int:
+    return min(workers, 1 + sum(sizes) // (SMALLEST_SLOW_PART if is_slow else _BYTES_WORTH_A_WORKER))
 
 
 def _with_progress(
@@ -137,7 +152,6 @@ def _with_progress(
             report(sizes[number])
             return outcome
 
-        workers = min(workers, 1 + total // _BYTES_WORTH_A_WORKER)
         with closing(in_parallel(run, len(sizes), workers, tick)) as outcomes:
             for outcome in outcomes:
                 tick()

@@ -29,9 +29,12 @@ RECORD = np.dtype(
         ("status", "<u2"),
     ]
 )
+SAMPLE_RECORD = np.dtype([*RECORD.descr, ("row", "<u4"), ("sample", "<u4")])
 
 _PARTS_OF_A_FILE = 64
 _SMALLEST_PART, _LARGEST_PART = 2**20, 2**25
+SMALLEST_SLOW_PART = 2**15
+"""Where each sample has a file to open."""
 _ROWS_BETWEEN_REPORTS = 64
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
@@ -42,11 +45,19 @@ class Part:
     start: int
     end: int
     rule: Rule
+    kind: str
     store: Store
 
     @property
     def name(self) -> str:
-        return f"{digest(self.file.identity, self.start, self.end, self.rule.fingerprint, self.rule.key)}.npz"
+        rule = self.rule
+        return (
+            f"{digest(self.file.identity, self.start, self.end, rule.fingerprint, rule.key, self.kind)}.npz"
+        )
+
+    @property
+    def record(self) -> np.dtype:
+        return SAMPLE_RECORD if self.rule.splitter else RECORD
 
     def stored_findings(self) -> Findings | None:
         try:
@@ -67,9 +78,10 @@ class Part:
 
     def build(self, most_broken: float, report: Callable[[int], None]) -> Findings:
         """Gives up after more than `most_broken` broken rows, so that the error comes quickly."""
-        judge = Judge(self.rule)
-        records = np.fromiter(self._records(judge, most_broken, report), RECORD)
+        judge = Judge(self.rule, self.kind)
+        records = np.fromiter(self._records(judge, most_broken, report), self.record)
         findings = judge.conclude()
+        findings.entries = len(records)
         self.file.require_unchanged()
         text = json.dumps(asdict(findings)).encode()
         with self.store.writing(self.name) as output:
@@ -91,11 +103,13 @@ class Part:
             if not text:
                 continue
             try:
-                verdict = judge.verdict(text, line)
+                verdicts = judge.verdicts(text, line)
             except Exception as error:
                 error.add_note(f"while measuring this row of {self.file.path}: {text!r:.200}")
                 raise
-            yield (offset, len(text), zlib.crc32(text), line, *verdict)
+            place = (offset, len(text), zlib.crc32(text), line)
+            for *verdict, sample in verdicts:
+                yield (*place, *verdict, findings.rows, sample) if self.rule.splitter else (*place, *verdict)
             if findings.broken > most_broken:
                 findings.is_complete = False
                 return
@@ -103,8 +117,10 @@ class Part:
                 report(offset - self.start)
 
 
-def parts_of(file: DataFile, rule: Rule, store: Store) -> list[Part]:
+def parts_of(file: DataFile, rule: Rule, kind: str, store: Store) -> list[Part]:
     """The cuts depend on the file alone, so that all jobs make the same ones. An empty file has one part."""
     size = file.seekable.stat().st_size
-    step = min(_LARGEST_PART, max(_SMALLEST_PART, -(-size // _PARTS_OF_A_FILE)))
-    return [Part(file, start, min(size, start + step), rule, store) for start in range(0, size or 1, step)]
+    smallest = SMALLEST_SLOW_PART if rule.splitter else _SMALLEST_PART
+    step = min(_LARGEST_PART, max(smallest, -(-size // _PARTS_OF_A_FILE)))
+    starts = range(0, size or 1, step)
+    return [Part(file, start, min(size, start + step), rule, kind, store) for start in starts]

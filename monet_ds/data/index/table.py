@@ -17,6 +17,7 @@ class IndexedFile(BaseModel):
     path: str
     form: Form
     identity: str
+    kind: str = ""
     rows: int = 0
     names_files: bool = False
     content: str = ""
@@ -74,6 +75,10 @@ class Index:
     def records(self) -> np.ndarray:
         return self._table.values
 
+    @property
+    def is_split(self) -> bool:
+        return "sample" in (self.records.dtype.names or ())
+
     def stored_bytes(self) -> int:
         """Of the table, which is kept in parts too, and of the files that were converted."""
         copies = (file.seekable for file in self.data_files if file.seekable != file.path)
@@ -89,8 +94,15 @@ class Index:
 
     def locations(self, rows: np.ndarray) -> list[str]:
         numbers = self.file_numbers(rows)
-        lines, in_file = self.records["line"][rows].tolist(), (rows - self.file_starts[numbers] + 1).tolist()
+        if self.is_split:
+            places = self.records[rows][["line", "row", "sample"]].tolist()
+        else:
+            in_file = rows - self.file_starts[numbers] + 1
+            places = zip(self.records["line"][rows].tolist(), in_file.tolist(), strict=True)
         files = (self.files[number] for number in numbers.tolist())
-        return [
-            file.form.location(file.path, *place) for file, *place in zip(files, lines, in_file, strict=True)
-        ]
+        return [file.form.location(file.path, *place) for file, place in zip(files, places, strict=True)]
+
+    def samples(self, rows: np.ndarray) -> list[tuple[str, int]]:
+        """Of a split index: the kind of each entry's file, and which of its row's samples it is."""
+        kinds = (self.files[number].kind for number in self.file_numbers(rows).tolist())
+        return list(zip(kinds, self.records["sample"][rows].tolist(), strict=True))

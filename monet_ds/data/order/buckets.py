@@ -29,7 +29,7 @@ class Buckets:
 
 def _length_edges(corpus: Corpus, settings: BucketSection) -> np.ndarray:
     """The shortest length of each bucket but the first."""
-    count = settings.by_length or 1
+    count = 1 if corpus.index.is_split else settings.by_length or 1  # a splitter's keys hold the range
     if settings.length_range:
         low, high = settings.length_range
         return np.array([low - (low - high) * number // count for number in range(1, count)], np.int64)

@@ -9,3 +9,4 @@ class Purpose(IntEnum):
     EVALUATION_NOISE = 2
     MIXING = 3
     BATCH_NOISE = 4
+    SPEAKERS = 5

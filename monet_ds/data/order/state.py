@@ -168,6 +168,7 @@ def _describe(planner: Planner, position: Position) -> _State:
         "seed": planner.schedule.seed,
         "batch_size": planner.schedule.batch_size,
         **planner.settings.model_dump(mode="json", include=keys),
+        **corpus.options,
         "the hash of the rows' lengths": corpus.index.lengths_digest[:8]
         if planner.settings.buckets.by_length
         else None,

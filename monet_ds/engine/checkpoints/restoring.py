@@ -11,12 +11,12 @@ from monet_ds.engine.checkpoints.reading import averaged_weights, pretrained_wei
 from monet_ds.engine.checkpoints.saving import layout_of
 from monet_ds.engine.learner import Learner
 from monet_ds.engine.optimizer import replay_cpu_steps
-from monet_ds.engine.randomness import seed_rank, set_random_state
 from monet_ds.engine.staging import scratch_folder
 from monet_ds.engine.weights import load_weights, match_weights, opened_on_first_rank
 from monet_ds.errors import UserError, some
 from monet_ds.models.weights import named_buffers
 from monet_ds.progress import say
+from monet_ds.randomness import seed_rank, set_random_state
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

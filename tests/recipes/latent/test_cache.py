@@ -12,10 +12,10 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from monet_ds.config.loader import load_config
+from monet_ds.data import shards
 from monet_ds.engine.feeds import open_corpora
 from monet_ds.errors import UserError
 from monet_ds.planning.plan import plan_run
-from monet_ds.recipes.latent.cache import writer
 from monet_ds.recipes.latent.cache.identity import CacheIdentity
 from monet_ds.recipes.latent.cache.monet_files import MonetFiles
 from monet_ds.recipes.latent.cache.precompute import Precomputation
@@ -203,7 +203,7 @@ def end_after_two_shards(number):
             (cache.folder / "shard-0.safetensors.partial").touch()
             os.kill(os.getpid(), number)
 
-    write, TeacherCache.write_shard, writer.SHARD_BYTES = TeacherCache.write_shard, write_and_end, 1
+    write, TeacherCache.write_shard, shards.SHARD_BYTES = TeacherCache.write_shard, write_and_end, 1
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 1)])

@@ -16,22 +16,23 @@ from monet_ds import activity, distributed
 from monet_ds.data.order.dealing import deal_batches
 from monet_ds.data.prefetch import Prefetcher
 from monet_ds.data.rows import BrokenRow
+from monet_ds.data.shards import ShardWriter
 from monet_ds.data.tensors import to_device
 from monet_ds.engine import building
 from monet_ds.engine.feeds import open_corpora
 from monet_ds.engine.run_folder import RunFolder
-from monet_ds.engine.stopping import Stopped, StopRequests
+from monet_ds.engine.stopping import StopRequests
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import nearest_folder, writing
 from monet_ds.locking import FolderLock
+from monet_ds.model_files import DTYPES
 from monet_ds.progress import progress, say
 from monet_ds.rank_log import rank_log
 from monet_ds.recipes.latent.batch import TeacherBatch, stack_teachers
 from monet_ds.recipes.latent.cache.failures import Failures
 from monet_ds.recipes.latent.cache.monet_files import MonetFiles
 from monet_ds.recipes.latent.cache.rows import Row, RowSource, target_positions
-from monet_ds.recipes.latent.cache.store import LOCK_FILE
-from monet_ds.recipes.latent.cache.writer import ShardWriter
+from monet_ds.recipes.latent.cache.store import LOCK_FILE, RowId
 from monet_ds.recipes.latent.recipe import LatentRecipe
 from monet_ds.recipes.latent.teacher import Teacher
 from monet_ds.sizes import format_bytes
@@ -66,7 +67,7 @@ class Precomputation:
 
     def compute(self) -> None:
         with self._filling():
-            itemsize = building.DTYPES[building.choose_precision(self._config)].itemsize
+            itemsize = DTYPES[building.choose_precision(self._config)].itemsize
             if not (tasks := self._survey(self.missing(), self.cache.folder, itemsize)):
                 return
             assert self._recipe.teacher_plan is not None
@@ -187,14 +188,14 @@ class Precomputation:
     def _write(
         self, origin: str, rounds: Iterable[T], total: int, find: Callable[[T], Iterable[tuple[Row, Tensor]]]
     ) -> None:
-        writer = ShardWriter(self.cache, origin)
+        writer = ShardWriter[RowId, Tensor](lambda rows: self.cache.write_shard(rows, origin))
 
         def add(batch: T) -> None:
             for row, targets in find(batch):
                 with self._failures.noting(row):
                     if not targets.isfinite().all():
                         raise BrokenRow("its targets are not finite")
-                    writer.add(row.id, targets)
+                    writer.add(row.id, targets, targets.nbytes)
 
         self._work_through(rounds, total, add, closing(writer))
 
@@ -206,27 +207,18 @@ class Precomputation:
         saving: AbstractContextManager[object],
     ) -> None:
         """The ranks meet after each round, to fail or stop together. They then leave `saving`."""
-        remaining, stopped = iter(rounds), None
+        remaining = iter(rounds)
         with (
-            self._stops.listening(),
-            activity.stage("writing", "save"),
-            distributed.failing_together(),
-            saving,
+            self._stops.saving_work(saving),
+            activity.stage("precomputing", "step"),
+            progress("batch", total, lines=5) as show,
         ):
-            try:
-                with activity.stage("precomputing", "step"), progress("batch", total, lines=5) as show:
-                    for done in range(1, total + 1):
-                        with distributed.failing_together(may_be_slow=False):
-                            work(next(remaining))
-                        show(done)
-                        if done < total:
-                            self._stops.check()
-            except Stopped as reason:
-                stopped = reason
-        if stopped:
-            self._stops.ask_to_be_requeued(stopped, has_advanced=True)
-            self._stops.forget()
-            raise TrainingError(f"Stopped for {stopped}. The same command goes on from here.")
+            for done in range(1, total + 1):
+                with distributed.failing_together(may_be_slow=False):
+                    work(next(remaining))
+                show(done)
+                if done < total:
+                    self._stops.check()
 
 
 def precompute(recipe: LatentRecipe, source: Path | None, copy: Path | None) -> None:

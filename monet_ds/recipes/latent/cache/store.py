@@ -5,18 +5,17 @@ A shard appears whole or not at all, and is never changed, so the shards alone s
 
 import json
 import secrets
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from monet_ds import distributed
 from monet_ds.data.reader import digest
+from monet_ds.data.shards import checksum
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import PARTIAL, read_json_object, staged, write_json, writing
 from monet_ds.models.weights import write_file
@@ -86,7 +85,7 @@ class TeacherCache:
         try:
             with safe_open(entry.shard, "pt") as stored:
                 targets = stored.get_tensor(entry.name)
-            if _checksum(targets) == entry.checksum:
+            if checksum(targets) == entry.checksum:
                 return targets
             cause = "its checksum is wrong"
         except (SafetensorError, OSError) as error:
@@ -97,7 +96,7 @@ class TeacherCache:
         )
 
     def write_shard(self, rows: Mapping[RowId, Tensor], origin: str) -> None:
-        listed = [(*row, _checksum(targets)) for row, targets in rows.items()]
+        listed = [(*row, checksum(targets)) for row, targets in rows.items()]
         notes = {"manifest": self._stamp, "origin": origin, "rows": json.dumps(listed)}
         path = self.folder / _SHARDS.replace("*", secrets.token_hex(8))
         with writing(path), staged(path) as partial:
@@ -116,8 +115,8 @@ class TeacherCache:
                 raise UserError(f"Cannot read {shard}: {error}.") from error
             if rows is None:
                 damaged.append(shard)
-            for number, (key, content, checksum) in enumerate(rows or ()):
-                entries[RowId(key, content)] = _Entry(shard, str(number), checksum)
+            for number, (key, content, total) in enumerate(rows or ()):
+                entries[RowId(key, content)] = _Entry(shard, str(number), total)
         return stamp, entries, damaged
 
     def _is_unused(self) -> bool:
@@ -143,7 +142,3 @@ class TeacherCache:
                 "\n  ".join([f"The teacher cache {self.folder} is stale:", *changes]) + f"\n{remedy}"
             )
         return digest({key: value for key, value in content.items() if key != "teacher"})
-
-
-def _checksum(targets: Tensor) -> int:
-    return zlib.crc32(targets.contiguous().view(torch.uint8).numpy().data)

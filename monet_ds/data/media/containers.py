@@ -1,0 +1,72 @@
+"""Opening a sound or video file with PyAV. Whatever is wrong with it becomes a BrokenRow that names it."""
+
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+
+from monet_ds.data.rows import BrokenRow
+
+# A playlist that passes for a clip must not reach the network. WAV is otherwise read 4 kB at a time.
+_OPTIONS = {"protocol_whitelist": "file", "max_size": str(2**16)}
+# Their headers have no length, so FFmpeg guesses one from the bit rate.
+_GUESSED_LENGTHS = ("aac", "mp3")
+
+
+class Damaged(Exception):
+    """The end of a sentence about the file."""
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise Damaged("is not a regular file")
+        with av.open(f"file:{path}", container_options=_OPTIONS, metadata_errors="ignore") as container:
+            yield container
+    except (FileNotFoundError, NotADirectoryError) as error:
+        problem = "does not exist. Check the path and media.root"
+        raise BrokenRow(f"{path} {problem}", reason="a missing file", about=path) from error
+    except Damaged as problem:
+        raise BrokenRow(f"{path} {problem}", reason="a damaged file", about=path) from problem
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BrokenRow(f"{path} cannot be read: {cause}", reason="an unreadable file", about=path) from error
+
+
+def start_of(stream: Any) -> Fraction:
+    return (stream.start_time or 0) * stream.time_base
+
+
+def length_of(container: Any, stream: Any, enough: float) -> Fraction:
+    """In seconds. If the header does not say, packets are counted, up to `enough`. That uses them up."""
+    if stream.duration and container.format.name not in _GUESSED_LENGTHS:
+        return stream.duration * stream.time_base
+    seconds = Fraction(0)
+    for packet in container.demux(stream):
+        if packet.pts is not None:
+            seconds = max(
+                seconds, (packet.pts + (packet.duration or 0)) * stream.time_base - start_of(stream)
+            )
+            if seconds > enough:
+                break
+    return seconds
+
+
+def frames_of(container: Any, stream: Any) -> Iterator[Any]:
+    """By default a decoder would paper over damage."""
+    if stream.codec_context is None:
+        raise Damaged("has a codec that this FFmpeg cannot decode")
+    stream.codec_context.thread_count = 1  # the stream's workers are the parallelism
+    stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    for packet in container.demux(stream):
+        if packet.is_corrupt:
+            raise Damaged("is cut short or damaged")
+        for frame in packet.decode():
+            if frame.is_corrupt:
+                raise Damaged(f"is damaged at {frame.time or 0:.2f} s")
+            yield frame

@@ -1,0 +1,156 @@
+"""How much of a clip's files is used, and reading that: pixels and waveforms as the encoders take them."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from monet_ds.config.media import MediaSection
+from monet_ds.data.images import Size, image_size, load_image
+from monet_ds.data.media.aspects import aspect_of, size_of
+from monet_ds.data.media.captions import Span
+from monet_ds.data.media.encoders import Coding
+from monet_ds.data.media.latents import Shape, latent_frames
+from monet_ds.data.media.records import AUDIO, AV, IMAGE, Clip, exactly
+from monet_ds.data.media.sound import Track, find_sound, read_sound
+from monet_ds.data.media.video import Film, find_film, read_frames
+from monet_ds.data.rows import BrokenRow, DroppedRow
+
+_LONGEST_VOICE_SECONDS = 30
+# A record's duration is often rounded, or is that of a longer track of the file.
+_SLACK_SHARE, _SLACK_SECONDS = 0.1, 0.1
+_CLOCK_ERROR = Fraction(1, 1000)
+
+
+class Decoded(NamedTuple):
+    shape: Shape
+    role: str
+    """Of the pixels' encoder."""
+    pixels: np.ndarray | None
+    """[frames, H, W, 3] bytes."""
+    waveform: np.ndarray | None
+    voices: list[np.ndarray]
+
+
+class _Cut(NamedTuple):
+    shape: Shape
+    size: Size = (0, 0)
+    film: Film | None = None
+    track: Track | None = None
+    start: Fraction = Fraction(0)
+    """The clip's time 0, on the clock of its sound's file."""
+    voices: tuple[tuple[Fraction, Fraction], ...] = ()
+    """The start and the length of each."""
+
+
+class Decoder:
+    def __init__(self, settings: MediaSection, codings: Mapping[str, Coding]) -> None:
+        self._settings, self._codings = settings, codings
+
+    def files(self, clip: Clip) -> list[Path]:
+        return [self._settings.root / path for path in clip.paths]
+
+    def shape(self, clip: Clip) -> Shape:
+        """From the files' headers."""
+        return self._cut(clip).shape
+
+    def decode(self, clip: Clip) -> Decoded:
+        cut, pixels, waveform, voices = self._cut(clip), None, None, []
+        if cut.film:
+            pixels = read_frames(cut.film, self._frames(cut.shape.frames), self._fps, cut.size)
+        elif clip.modality == IMAGE:
+            pixels = np.array(load_image(self.files(clip)[0], cut.size, crop=True, root_key="media.root"))[
+                None
+            ]
+        if cut.track:
+            sizes = self._codings["audio"].sizes
+            samples = cut.shape.steps * sizes["samples_per_step"]
+            waveform = read_sound(cut.track, cut.start, samples, sizes["sample_rate"], sizes["channels"])
+            for start, seconds in cut.voices:
+                rate = self._codings["speaker"].sizes["sample_rate"]
+                voices.append(read_sound(cut.track, start, math.ceil(seconds * rate), rate, 1)[0])
+        return Decoded(cut.shape, "video" if cut.film else "image", pixels, waveform, voices)
+
+    @property
+    def _fps(self) -> Fraction:
+        return exactly(float(self._codings["video"].settings["fps"]))
+
+    def _frames(self, latent: int) -> int:
+        return (latent - 1) * self._codings["video"].sizes["temporal_stride"] + 1
+
+    def _cut(self, clip: Clip) -> _Cut:
+        path, sound_path = (self.files(clip)[number] for number in (0, -1))
+        enough = clip.seconds + _slack(clip)
+        if clip.modality == IMAGE:
+            return self._picture("image", image_size(path, root_key="media.root"), 1)
+        if clip.modality == AUDIO:
+            track = find_sound(path, enough)
+            seconds = _usable(track.seconds, clip, path)
+            return self._with_sound(_Cut(Shape()), clip, track, track.start, seconds, seconds)
+
+        film, video = find_film(path, enough), self._codings["video"]
+        seconds = _usable(film.seconds, clip, path)
+        frames = max(1, min(int(video.settings["frames"]), math.floor((seconds + _CLOCK_ERROR) * self._fps)))
+        latent = latent_frames(frames, video.sizes["temporal_stride"])
+        cut = self._picture("video", film.size, latent)._replace(film=film)
+        if clip.modality != AV:
+            return cut
+        track = find_sound(sound_path, enough)
+        start, used = track.start if clip.sound_path else film.start, self._frames(latent) / self._fps
+        if track.start >= start + used or track.start + track.seconds <= start:
+            raise DroppedRow("no sound", files=[sound_path])
+        return self._with_sound(cut, clip, track, start, used, seconds)
+
+    def _picture(self, role: str, shown: Size, frames: int) -> _Cut:
+        coding, aspect = self._codings[role], aspect_of(shown)
+        stride = coding.sizes["spatial_stride"]
+        width, height = size_of(aspect, int(coding.settings["size"]), stride)
+        return _Cut(Shape(0, frames, height // stride, width // stride, aspect), (width, height))
+
+    def _with_sound(
+        self, cut: _Cut, clip: Clip, track: Track, start: Fraction, used: Fraction, whole: Fraction
+    ) -> _Cut:
+        sizes = self._codings["audio"].sizes
+        steps = math.ceil(used * sizes["sample_rate"] / sizes["samples_per_step"])
+        spans = clip.spans if "speaker" in self._codings else ()
+        voices = tuple(_voice(span, track, start, whole) for span in spans)
+        return cut._replace(shape=cut.shape._replace(steps=steps), track=track, start=start, voices=voices)
+
+
+def _slack(clip: Clip) -> float:
+    return _SLACK_SHARE * clip.seconds + _SLACK_SECONDS
+
+
+def _usable(seconds: Fraction, clip: Clip, path: Path) -> Fraction:
+    """The file's length, or the record's where the file is plainly longer."""
+    if abs(seconds - clip.seconds) <= _slack(clip):
+        return seconds
+    if seconds < clip.seconds:
+        raise BrokenRow(
+            f"{path} lasts {float(seconds):.2f} s, but its record says {clip.seconds:g} s. Is it cut short?",
+            reason="a file shorter than its record",
+            about=path,
+        )
+    if clip.is_excerpt:
+        raise BrokenRow(
+            f"{path} is longer than its record's {clip.seconds:g} s, and media_start chooses no part "
+            "of a file. Cut that part out",
+            reason="an uncut file",
+            about=path,
+        )
+    return exactly(clip.seconds)
+
+
+def _voice(span: Span, track: Track, start: Fraction, whole: Fraction) -> tuple[Fraction, Fraction]:
+    first = max(start + exactly(span[0]), track.start)
+    last = min(start + (whole if span[1] > whole else exactly(span[1])), track.start + track.seconds)
+    if last <= first:
+        raise BrokenRow(
+            f"its speech from {span[0]:g} s lies outside the clip's sound in {track.path}",
+            reason="an empty speech span",
+            about=track.path,
+        )
+    return first, min(last - first, Fraction(_LONGEST_VOICE_SECONDS))

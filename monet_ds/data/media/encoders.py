@@ -1,0 +1,154 @@
+"""What an encoder must offer, and finding the ones that a config names. No weights are read here."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from monet_ds.config.media import CLASS_NAME, ROLES, EncoderSection, MediaSection
+from monet_ds.data.media.vaes import open_vae
+from monet_ds.data.reader import digest
+from monet_ds.errors import UserError
+from monet_ds.importing import import_named
+
+
+class _Encoder(Protocol):
+    """One thread calls `encode`, for one sample at a time, without gradients.
+
+    An attribute `fingerprint`, if there is one, is text that changes whenever the latents would.
+    """
+
+    @property
+    def latent_channels(self) -> int: ...
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Called once, before the first `encode`, and never if the latents are stored."""
+
+
+class AudioEncoder(_Encoder, Protocol):
+    @property
+    def sample_rate(self) -> int: ...
+
+    @property
+    def channels(self) -> int:
+        """1 or 2."""
+
+    @property
+    def samples_per_step(self) -> int: ...
+
+    def encode(self, waveform: Tensor) -> Tensor:
+        """From fp32 [channels, steps * samples_per_step] to [steps, latent_channels]."""
+
+
+class VisualEncoder(_Encoder, Protocol):
+    @property
+    def spatial_stride(self) -> int: ...
+
+    @property
+    def temporal_stride(self) -> int:
+        """The first frame has a latent frame to itself. An encoder of images alone needs none."""
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """From fp32 [3, frames, H, W] in [-1, 1] to [latent frames, h, w, latent_channels]."""
+
+
+class SpeakerEncoder(_Encoder, Protocol):
+    @property
+    def sample_rate(self) -> int: ...
+
+    def encode(self, waveform: Tensor) -> Tensor:
+        """From fp32 [samples] to [1, latent_channels]."""
+
+
+_SIZES = {
+    "audio": ("latent_channels", "sample_rate", "channels", "samples_per_step"),
+    "image": ("latent_channels", "spatial_stride"),
+    "video": ("latent_channels", "spatial_stride", "temporal_stride"),
+    "speaker": ("latent_channels", "sample_rate"),
+}
+_SETTINGS_THAT_SHAPE_LATENTS = {"size", "fps", "frames"}
+
+
+class Coding(BaseModel):
+    """What decides the latents of one role."""
+
+    encoder: str
+    """Its name, which does not."""
+    fingerprint: str
+    settings: dict[str, int | float | str]
+    sizes: dict[str, int]
+
+
+def sections_of(settings: MediaSection) -> dict[str, EncoderSection]:
+    """By role. Images without an encoder of their own take that of videos."""
+    sections = {role: getattr(settings, role) for role in ROLES if getattr(settings, role)}
+    if settings.image and settings.image.encoder is None and settings.video:
+        shared = {"encoder": settings.video.encoder, "options": settings.video.options}
+        sections["image"] = settings.image.model_copy(update=shared)
+    return sections
+
+
+def shaping_settings(section: EncoderSection, settings: MediaSection) -> dict[str, Any]:
+    return {"precision": settings.precision, **section.model_dump(include=_SETTINGS_THAT_SHAPE_LATENTS)}
+
+
+def name_of(section: EncoderSection) -> str:
+    kind = type(section.encoder)
+    return section.encoder if kind is str else f"{kind.__module__}:{kind.__qualname__}"
+
+
+def fingerprint_of(encoder: Any, section: EncoderSection) -> str:
+    own = getattr(encoder, "fingerprint", None)
+    return digest(own or (type(encoder).__qualname__, section.options))[:12]
+
+
+def open_encoders(sections: Mapping[str, EncoderSection]) -> dict[str, Any]:
+    """Roles that name the same encoder share it."""
+    encoders: dict[str, Any] = {}
+    for role, section in sections.items():
+        same = (other for other in encoders if _is_same(sections[other], section))
+        twin = next(same, None)
+        encoders[role] = encoders[twin] if twin else _open(role, section)
+    return encoders
+
+
+def describe(role: str, encoder: Any, section: EncoderSection, settings: MediaSection) -> Coding:
+    name, sizes = name_of(section), {size: getattr(encoder, size, 0) for size in _SIZES[role]}
+    wrong = [size for size, value in sizes.items() if type(value) is not int or value < 1]
+    wrong += [method for method in ("load", "encode") if not callable(getattr(encoder, method, None))]
+    if wrong or sizes.get("channels", 1) not in (1, 2):
+        raise UserError(
+            f"media.{role}.encoder: {name} is no {role} encoder, for it has no usable "
+            f"{', '.join(wrong or ['channels'])}. One has the methods load and encode, and the whole "
+            f"numbers {', '.join(sizes)}."
+        )
+    return Coding(
+        encoder=name,
+        fingerprint=fingerprint_of(encoder, section),
+        settings=shaping_settings(section, settings),
+        sizes=sizes,
+    )
+
+
+def _is_same(one: EncoderSection, other: EncoderSection) -> bool:
+    return (one.encoder, one.options) == (other.encoder, other.options)
+
+
+def _open(role: str, section: EncoderSection) -> Any:
+    name, key = section.encoder, f"media.{role}.encoder"
+    if name is None:
+        raise UserError(f"{key} is missing. Name one, or name stored latents as media.latents.")
+    if not isinstance(name, str):
+        return name
+    try:
+        if not CLASS_NAME.fullmatch(name):
+            return open_vae(name)
+        found = import_named(name, "the encoder")
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
+    try:
+        return found(**section.options)
+    except TypeError as error:
+        raise UserError(f"{key}: {name} cannot be made from media.{role}.options: {error}.") from error

@@ -1,0 +1,101 @@
+"""Latents from the files, through the encoders."""
+
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monet_ds.config.media import MediaSection
+from monet_ds.data.media.encoders import describe, open_encoders, sections_of
+from monet_ds.data.media.latents import Latents, Shape
+from monet_ds.data.media.records import Clip
+from monet_ds.data.reader import digest
+from monet_ds.data.rows import BrokenRow
+from monet_ds.importing import import_extra
+from monet_ds.model_files import DTYPES
+from monet_ds.randomness import fixed_randomness
+
+if TYPE_CHECKING:
+    from monet_ds.data.media.decoding import Decoded
+
+
+class OnlineLatents:
+    def __init__(self, settings: MediaSection, device: torch.device | str | None = None) -> None:
+        """By default the encoders run on the GPU that is current when they start, if there is one."""
+        version = import_extra("av", "media").__version__
+        from monet_ds.data.media.decoding import Decoder
+
+        sections = sections_of(settings)
+        self._encoders, self._dtype, self._device = (
+            open_encoders(sections),
+            DTYPES[settings.precision],
+            device,
+        )
+        self.codings = {
+            role: describe(role, encoder, sections[role], settings)
+            for role, encoder in self._encoders.items()
+        }
+        self.fingerprint = digest(version, os.fsencode(settings.root))
+        self._decoder, self._is_started = Decoder(settings, self.codings), False
+        self._queue: torch.cuda.Stream | None = None
+
+    def measure(self, clip: Clip) -> tuple[Shape, Sequence[Path]]:
+        return self._decoder.shape(clip), self.files(clip)
+
+    def files(self, clip: Clip) -> list[Path]:
+        return self._decoder.files(clip)
+
+    def start(self) -> None:
+        if self._is_started:
+            return
+        device = torch.device(self._device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type == "cuda":  # each thread has a current device of its own
+            device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+            self._queue = torch.cuda.Stream(device)
+        # Whether and when an encoder is built must not change the model's dropout.
+        with fixed_randomness(0), self._on_own_queue():
+            for encoder in {id(each): each for each in self._encoders.values()}.values():
+                encoder.load(device, self._dtype)
+        self._device, self._is_started = device, True
+
+    def decode(self, clip: Clip) -> "Decoded":
+        return self._decoder.decode(clip)
+
+    @torch.no_grad()
+    def encode(self, decoded: "Decoded") -> Latents:
+        """Sample by sample, so that a latent does not depend on the rest of its batch."""
+        shape, latents = decoded.shape, {}
+        with self._on_own_queue():
+            if decoded.pixels is not None:
+                pixels = self._placed(decoded.pixels).movedim(-1, 0).contiguous().float().div_(127.5).sub_(1)
+                latents["visual"] = self._run(decoded.role, pixels, shape.frames, shape.height, shape.width)
+            if decoded.waveform is not None:
+                latents["audio"] = self._run("audio", self._placed(decoded.waveform), shape.steps)
+            if decoded.voices:
+                vectors = [self._run("speaker", self._placed(voice), 1) for voice in decoded.voices]
+                latents["speakers"] = torch.cat(vectors)
+        return latents
+
+    def _on_own_queue(self) -> Any:
+        """So that the GPU can encode beside the training step."""
+        return torch.cuda.stream(self._queue) if self._queue else nullcontext()
+
+    def _placed(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+    def _run(self, role: str, values: Tensor, *sizes: int) -> Tensor:
+        expected = [*sizes, self.codings[role].sizes["latent_channels"]]
+        latents = self._encoders[role].encode(values)
+        found = list(latents.shape) if isinstance(latents, Tensor) else type(latents).__name__
+        if found != expected:
+            raise BrokenRow(f"the {role} encoder gave {found} in place of latents of shape {expected}")
+        # A copy, since the encoder may reuse its tensor or have made it in inference mode.
+        latents = latents.to("cpu", self._dtype, copy=True, memory_format=torch.contiguous_format)
+        if not latents.isfinite().all():
+            raise BrokenRow(f"the {role} encoder gave latents that are not finite")
+        return latents

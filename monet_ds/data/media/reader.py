@@ -1,0 +1,47 @@
+"""The reader of a recipe that trains on audio, image and video latents."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monet_ds.config.data import BucketSection
+from monet_ds.config.media import MediaRun, MediaSection
+from monet_ds.data.media.batches import MediaBatch
+from monet_ds.data.media.online import OnlineLatents
+from monet_ds.data.media.samples import Samples
+from monet_ds.data.media.store import MANIFEST_FILE
+from monet_ds.data.media.stored import StoredLatents
+from monet_ds.errors import UserError
+
+
+class MediaReader:
+    """A recipe subclasses this, and defines `collate`."""
+
+    def __init__(self, config: Any) -> None:
+        if not isinstance(config, MediaRun):
+            raise UserError("A recipe with a MediaReader needs MediaRun, or a subclass, as its config_class.")
+        self.config: Any = config
+        choice, folder = config.media.latents, config.latents_folder
+        is_stored = (folder / MANIFEST_FILE).exists() if choice == "auto" else choice != "online"
+        self._samples = open_samples(config.media, config.data.buckets, folder if is_stored else None)
+
+    @property
+    def latent_channels(self) -> dict[str, int]:
+        """For each of `audio`, `image`, `video` and `speaker` that the config has."""
+        return {role: each.sizes["latent_channels"] for role, each in self._samples.supplier.codings.items()}
+
+    def collate(self, batch: MediaBatch) -> Any:
+        """A micro-batch with `counts`. Without samples, one that runs as its modality does, at weight 0."""
+        raise UserError(f"{type(self).__name__} must define collate.")
+
+
+def open_samples(
+    settings: MediaSection,
+    buckets: BucketSection,
+    stored: Path | None,
+    device: torch.device | str | None = None,
+) -> Samples:
+    return Samples(
+        settings, buckets, StoredLatents(settings, stored) if stored else OnlineLatents(settings, device)
+    )

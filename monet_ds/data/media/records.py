@@ -1,0 +1,154 @@
+"""From a record to its clips: each pair of a text and a file, checked and filtered. No file is opened."""
+
+import math
+import os
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from monet_ds.config.media import MediaSection, Role
+from monet_ds.data.media.captions import Span, read_speech, rewrite
+from monet_ds.data.reader import digest
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
+
+AUDIO, IMAGE, VIDEO, AV = "text_to_audio", "text_to_image", "text_to_video", "text_to_av"
+TTS = "tts"
+"""The kind of an audio source that is read speech. Any other source's kind is its modality."""
+
+
+class Modality(NamedTuple):
+    entries: str
+    visual: Role | None
+    has_sound: bool
+
+
+MODALITIES = {
+    AUDIO: Modality("audio_splits_info", None, True),
+    IMAGE: Modality("image_info", "image", False),
+    VIDEO: Modality("video_info", "video", False),
+    AV: Modality("video_info", "video", True),
+}
+
+
+@dataclass(frozen=True)
+class Clip:
+    modality: str
+    caption: str
+    path: str
+    """As the record gives it."""
+    seconds: float = 0.0
+    sound_path: str | None = None
+    """If the sound has a file of its own."""
+    spans: tuple[Span, ...] = ()
+    is_excerpt: bool = False
+    """The record says that it begins part-way through a recording."""
+
+    @property
+    def key(self) -> str:
+        """Of all that decides its latents. Captions, and where the files lie, may change."""
+        return digest(self.modality, self.path, self.seconds, self.sound_path, self.spans)
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path, self.sound_path] if self.sound_path else [self.path]
+
+
+def exactly(number: float) -> Fraction:
+    """As it was written, so that 0.29 s at 100 frames a second is 29 frames."""
+    return Fraction(str(number))
+
+
+def count_clips(fields: Fields, kind: str) -> int:
+    return len(_pairs(fields, kind)[0])
+
+
+def read_clip(fields: Fields, kind: str, number: int, settings: MediaSection) -> Clip:
+    texts, name = _pairs(fields, kind)
+    modality, slot = AUDIO if kind == TTS else kind, number - 1
+    text, entry = texts[slot], fields[name][slot]
+    text_place, place = f"text_list[{slot}]", f"{name}[{slot}]"
+    _require_valid(text, text_place)
+    _require_valid(entry, place)
+    caption, path = field(text, "text", str, text_place), _path(entry, place)
+    if modality == IMAGE:
+        return Clip(modality, caption, path)
+
+    seconds = _seconds(field(entry, "duration", object, place), f"'duration' in {place}")
+    _filter(modality, seconds, settings)
+    is_excerpt = bool(text.get("media_start"))
+    if modality == VIDEO:
+        return Clip(modality, caption, path, seconds, is_excerpt=is_excerpt)
+
+    is_separate = modality == AV and settings.video and settings.video.separate_sound
+    sound_path = _sound_path(fields, slot) if is_separate else None
+    starts, ends = (_times(text, key, text_place) for key in ("speech_start", "speech_end"))
+    speech = read_speech(caption, starts, ends, is_tts=kind == TTS)
+    caption = rewrite(speech, settings.speaker is not None, settings.speech_tokens)
+    return Clip(modality, caption, path, seconds, sound_path, speech.spans, is_excerpt)
+
+
+def _pairs(fields: Fields, kind: str) -> tuple[list[Any], str]:
+    """The texts in use, and the key of their files' entries. Tables give null for what a row lacks."""
+    texts, name = field(fields, "text_list", list), MODALITIES[AUDIO if kind == TTS else kind].entries
+    if kind in (AUDIO, TTS) and not fields.get(name) and fields.get("video_info"):
+        field(fields, "video_info", list)
+        texts, name = texts[:1], "video_info"
+    elif len(entries := field(fields, name, list)) != len(texts):
+        raise BrokenRow(
+            f"text_list has {len(texts)} entries, but {name} has {len(entries)}", reason="unequal lists"
+        )
+    if not texts:
+        raise DroppedRow("an empty text_list")
+    return texts, name
+
+
+def _require_valid(entry: Any, place: str) -> None:
+    if not isinstance(entry, dict):
+        raise BrokenRow(f"{place} must be a JSON object")
+    mark = entry.get("is_valid")
+    if mark not in (None, True, False):
+        raise BrokenRow(f"'is_valid' in {place} must be true or false, got {mark!r:.60}")
+    if mark is not None and not mark:
+        raise DroppedRow("is_valid false")
+
+
+def _path(entry: Any, place: str) -> str:
+    path = field(entry, "data_path", str, place)
+    if not path or "\0" in path:
+        raise BrokenRow(f"'data_path' in {place} must name a file, got {path!r:.60}")
+    return os.path.normpath(path) if ".." not in path else path
+
+
+def _sound_path(fields: Fields, slot: int) -> str:
+    if not fields.get("audio_info"):
+        raise DroppedRow("no audio_info, which media.video.separate_sound needs")
+    entries, place = field(fields, "audio_info", list), f"audio_info[{slot}]"
+    if slot >= len(entries):
+        raise BrokenRow(f"there is no {place}", reason="unequal lists")
+    _require_valid(entries[slot], place)
+    return _path(entries[slot], place)
+
+
+def _seconds(value: Any, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 10**9:
+        raise BrokenRow(f"{what} must be a number of seconds, got {value!r:.60}")
+    return float(value)
+
+
+def _times(text: Fields, key: str, place: str) -> list[float]:
+    values = [] if text.get(key) is None else field(text, key, list, place)
+    return [_seconds(value, f"each of '{key}' in {place}") for value in values]
+
+
+def _filter(modality: str, seconds: float, settings: MediaSection) -> None:
+    if modality == AUDIO and (audio := settings.audio):
+        if seconds < audio.min_seconds or not seconds:
+            raise DroppedRow("a duration below media.audio.min_seconds" if seconds else "a duration of 0")
+        if seconds > audio.max_seconds:
+            raise DroppedRow("a duration above media.audio.max_seconds")
+    elif video := settings.video:
+        frames = math.floor(exactly(seconds) * exactly(video.fps))
+        if frames < video.min_frames:
+            raise DroppedRow("fewer frames than media.video.min_frames")
+        if frames > (video.max_frames or frames):
+            raise DroppedRow("more frames than media.video.max_frames")

@@ -1,0 +1,78 @@
+"""Media records as the index sees them: several samples to a row, each with a length and a bucket."""
+
+import math
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from monet_ds.config.data import BucketSection
+from monet_ds.config.media import ROLES, MediaSection
+from monet_ds.data.index.judging import Rule
+from monet_ds.data.media.latents import Shape, Supplier, latent_frames
+from monet_ds.data.media.records import AUDIO, IMAGE, MODALITIES, TTS, Clip, count_clips, exactly, read_clip
+from monet_ds.data.reader import code_digest, digest
+from monet_ds.data.rows import Fields, Measure
+from monet_ds.errors import UserError, suggestion
+
+
+class Samples:
+    def __init__(self, settings: MediaSection, buckets: BucketSection, supplier: Supplier) -> None:
+        self.settings, self.supplier, self._buckets = settings, supplier, buckets
+
+    @property
+    def rule(self) -> Rule:
+        sizes = {role: coding.sizes for role, coding in self.supplier.codings.items()}
+        code = code_digest(Path(__file__).parent)
+        fingerprint = digest(self.options, sizes, self._buckets.by_length, self.supplier.fingerprint, code)
+        return Rule(None, fingerprint, self._buckets.by_key, self)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The same online and stored, and wherever the files lie."""
+        settings, codings = self.settings, self.supplier.codings
+        options = settings.model_dump(exclude={"root", "latents", *ROLES})
+        for role, coding in codings.items():
+            own = getattr(settings, role).model_dump(exclude={"encoder", "options"})
+            options |= {f"{role}.{key}": value for key, value in own.items()}
+            options[f"{role}.encoder"] = coding.fingerprint
+        return {f"media.{key}": value for key, value in options.items()}
+
+    def kind_of(self, source: str, modality: str) -> str:
+        if modality not in MODALITIES:
+            raise UserError(
+                f"Source '{source}' has the modality '{modality}', which is none of media. "
+                + suggestion(modality, MODALITIES)
+            )
+        needs = MODALITIES[modality]
+        for role in (needs.visual, "audio" if needs.has_sound else None):
+            if role and role not in self.supplier.codings:
+                raise UserError(f"Source '{source}' is {modality}, which needs the section media.{role}.")
+        return TTS if modality == AUDIO and source.rpartition("_")[2] == "tts" else modality
+
+    def count(self, fields: Fields, kind: str) -> int:
+        return count_clips(fields, kind)
+
+    def clip(self, fields: Fields, kind: str, number: int) -> Clip:
+        return read_clip(fields, kind, number, self.settings)
+
+    def measure(self, fields: Fields, kind: str, number: int) -> tuple[Measure, Any]:
+        clip = self.clip(fields, kind, number)
+        shape, files = self.supplier.measure(clip)
+        aspect = shape.aspect if self.settings.aspect_buckets and shape.aspect else None
+        return Measure(shape.tokens, files), [aspect, self._length_bucket(clip.modality, shape)]
+
+    def _length_bucket(self, modality: str, shape: Shape) -> int | None:
+        count, audio, video = self._buckets.by_length, self.settings.audio, self.settings.video
+        if not count or modality == IMAGE:
+            return None
+        if modality == AUDIO:
+            assert audio is not None
+            sizes, length = self.supplier.codings["audio"].sizes, shape.steps
+            rate = Fraction(sizes["sample_rate"], sizes["samples_per_step"])
+            low, high = (math.ceil(exactly(each) * rate) for each in (audio.min_seconds, audio.max_seconds))
+        else:
+            assert video is not None
+            stride, length = self.supplier.codings["video"].sizes["temporal_stride"], shape.frames
+            most = min(video.frames, video.max_frames or video.frames)
+            low, high = (latent_frames(each, stride) for each in (video.min_frames, most))
+        return max(0, min(count - 1, count * (length - low) // max(1, high - low)))

@@ -1,0 +1,73 @@
+"""Reading a stretch of a file's sound. Only that stretch is ever held."""
+
+import itertools
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+
+from monet_ds.data.media.containers import Damaged, frames_of, length_of, opened, start_of
+from monet_ds.data.rows import DroppedRow
+
+# A lossy codec's header counts its padding.
+_SECONDS_OF_PADDING = 0.1
+# Fill gaps in the timestamps, which would shift all that follows, and keep a downmix within full scale.
+_RESAMPLING = {"async": "1", "rematrix_maxval": "1"}
+
+
+class Track(NamedTuple):
+    path: Path
+    start: Fraction
+    """On the file's clock, in seconds."""
+    seconds: Fraction
+
+
+def find_sound(path: Path, enough: float) -> Track:
+    with opened(path) as container:
+        stream = container.streams.best("audio")
+        if stream is None:
+            raise DroppedRow("no sound", files=[path])
+        seconds = length_of(container, stream, enough)
+        if seconds <= 0:
+            raise Damaged("has an empty sound track")
+        return Track(path, start_of(stream), seconds)
+
+
+def read_sound(track: Track, start: Fraction, samples: int, rate: int, channels: int) -> np.ndarray:
+    """[channels, samples], from `start` on the file's clock. There is silence where the track has none."""
+    sound = np.zeros((channels, samples), np.float32)
+    position = round((track.start - start) * rate)
+    promised = min(samples, position + round(track.seconds * rate))
+    with opened(track.path) as container:
+        for chunk in _resampled(container, rate):
+            wanted = chunk[:, max(0, -position) : max(0, samples - position)]
+            sound[:, max(0, position) :][:, : wanted.shape[1]] = wanted.mean(0) if channels == 1 else wanted
+            position += chunk.shape[1]
+            if position >= samples:
+                break
+        if position < promised - _SECONDS_OF_PADDING * rate:
+            found = start - track.start + Fraction(position, rate)
+            raise Damaged(
+                f"is cut short: its sound ends at {float(found):.2f} of {float(track.seconds):.2f} s"
+            )
+        if not np.isfinite(sound).all():
+            raise Damaged("has samples that are not finite")
+    return sound
+
+
+def _resampled(container: Any, rate: int) -> Iterator[np.ndarray]:
+    """Mono stays mono, since FFmpeg would make it 3 dB quieter in stereo."""
+    stream = container.streams.best("audio")
+    frames = frames_of(container, stream)
+    if (first := next(frames, None)) is None:
+        raise Damaged("is cut short: it has no sound after its header")
+    channels = min(2, first.layout.nb_channels)
+    resampler = av.AudioResampler(
+        "flt", ("mono", "stereo")[channels - 1], rate, options=_RESAMPLING, threads=1
+    )
+    for frame in itertools.chain([first], frames, [None]):
+        for resampled in resampler.resample(frame):
+            yield resampled.to_ndarray().reshape(-1, channels).T

@@ -1,0 +1,205 @@
+"""A folder of stored latents. docs/media.md describes the format.
+
+A shard appears whole or not at all, lists its own clips and is never changed, so the shards alone say what
+is done. The table repeats their lists in a form that ranks can map.
+"""
+
+import json
+import secrets
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from monet_ds.data.index.store import MappedArray
+from monet_ds.data.media.encoders import Coding
+from monet_ds.data.media.latents import Latents, Shape
+from monet_ds.data.reader import digest
+from monet_ds.data.shards import checksum
+from monet_ds.errors import TrainingError, UserError
+from monet_ds.files import (
+    PARTIAL,
+    read_json_object,
+    read_text,
+    share_like_folder,
+    staged,
+    write_json,
+    write_text,
+    writing,
+)
+
+FORMAT_VERSION = 1
+MANIFEST_FILE, LEFT_OUT_FILE, LOCK_FILE = "manifest.json", "left-out.jsonl", "encode.lock"
+AGAIN = "run `monet-ds data encode` again"
+
+_PARTS = ("audio", "visual", "speakers")
+_SHAPE = [("steps", "<u4"), ("frames", "<u4"), ("height", "<u4"), ("width", "<u4"), ("aspect", "S8")]
+_TABLE = np.dtype([("key", "S32"), ("shard", "<u4"), ("checksum", "<u4"), ("mark", "<u4"), *_SHAPE])
+
+
+class Manifest(BaseModel):
+    version: Literal[1] = 1
+    id: str
+    """Ties the shards to it."""
+    encoders: dict[str, Coding]
+    shards: list[str] = []
+    table: str = ""
+
+
+class Entry(NamedTuple):
+    shard: int
+    checksum: int
+    mark: int
+    """Of the files that it came from."""
+    shape: Shape
+
+
+class Encoded(NamedTuple):
+    latents: Latents
+    mark: int
+    shape: Shape
+
+
+class LeftOut(BaseModel):
+    """A clip whose files gave no latents. Reading the store repeats the verdict."""
+
+    key: str
+    location: str
+    verdict: Literal["dropped", "broken", "failed"]
+    reason: str
+    message: str
+    shape: Shape | None = None
+    """Of one that failed only when it was decoded, and so has a slot."""
+
+
+class LatentStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder, path = folder, folder / MANIFEST_FILE
+        if not path.is_file():
+            raise UserError(f"{folder} holds no stored latents. `monet-ds data encode` writes them.")
+        content = read_json_object(path)
+        if content.get("version") != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has version {content.get('version')}, unknown to this release. Upgrade monet-ds."
+            )
+        try:
+            self.manifest = Manifest.model_validate(content)
+        except ValidationError as error:
+            raise UserError(f"{path} is not that of stored latents. Name another folder.") from error
+        self._table = MappedArray(folder / self.manifest.table)
+
+    @classmethod
+    def create(cls, folder: Path) -> "LatentStore":
+        if any(path.name not in (LOCK_FILE, MANIFEST_FILE + PARTIAL) for path in folder.iterdir()):
+            raise UserError(
+                f"{folder} holds no {MANIFEST_FILE}, but is not empty. Name another as media.latents."
+            )
+        with writing(f"to {folder}"):
+            write_json(folder / MANIFEST_FILE, Manifest(id=secrets.token_hex(8), encoders={}).model_dump())
+        return cls(folder)
+
+    def require_table(self) -> None:
+        if not self._table.is_whole():
+            raise UserError(f"The table of the latents in {self.folder} is missing or damaged: {AGAIN}.")
+
+    @cached_property
+    def left_out(self) -> dict[str, LeftOut]:
+        path = self.folder / LEFT_OUT_FILE
+        try:
+            lines = read_text(path).split("\n") if path.exists() else []
+            return {
+                each.key: each for each in map(LeftOut.model_validate, map(json.loads, filter(None, lines)))
+            }
+        except ValueError as error:
+            raise UserError(f"{path} is damaged. Remove it, and {AGAIN}.") from error
+
+    def find(self, key: str) -> Entry | None:
+        table, wanted = self._table.values, np.array(key, "S32")
+        place = int(table["key"].searchsorted(wanted))
+        if place == len(table) or table["key"][place] != wanted:
+            return None
+        _, shard, total, mark, *sizes, aspect = table[place].tolist()
+        return Entry(shard, total, mark, Shape._make([*sizes, aspect.decode()]))
+
+    def read(self, key: str, entry: Entry) -> Latents:
+        shard = self.folder / self.manifest.shards[entry.shard]
+        try:
+            with safe_open(shard, "pt") as stored:
+                names = set(stored.keys())
+                latents = {
+                    part: stored.get_tensor(f"{key}.{part}").clone()
+                    for part in _PARTS
+                    if f"{key}.{part}" in names
+                }
+            if latents and _checksum(latents) == entry.checksum:
+                return latents
+            cause = "a checksum is wrong"
+        except (SafetensorError, OSError) as error:
+            cause = str(error)
+        raise TrainingError(f"Cannot read {shard}: {cause}. Remove that file, and {AGAIN}.")
+
+    def write_shard(self, clips: Mapping[str, Encoded]) -> None:
+        """Its name sorts after those in the manifest, so that its clips replace theirs."""
+        listed = [(key, _checksum(each.latents), each.mark, *each.shape) for key, each in clips.items()]
+        notes = {"format": "pt", "manifest": self.manifest.id, "clips": json.dumps(listed)}
+        tensors = {
+            f"{key}.{part}": each for key, clip in clips.items() for part, each in clip.latents.items()
+        }
+        last = int(self.manifest.shards[-1].split("-")[1]) if self.manifest.shards else 0
+        path = self.folder / f"shard-{last + 1:06d}-{secrets.token_hex(8)}.safetensors"
+        with writing(path), staged(path) as partial:
+            save_file(tensors, partial, notes)
+            share_like_folder(partial)
+
+    def publish(
+        self, encoders: Mapping[str, Coding], left_out: Iterable[LeftOut] | None = None
+    ) -> list[Path]:
+        """By one process: list the shards that there are now. Returns those that are of no use."""
+        shards, lists, damaged = list[str](), [np.empty(0, _TABLE)], []
+        for shard in sorted(self.folder.glob(f"shard-{'[0-9]' * 6}-*.safetensors")):
+            if (clips := self._clips_in(shard, len(shards))) is None:
+                damaged.append(shard)
+            else:
+                shards.append(shard.name)
+                lists.append(clips)
+        newest_first = np.concatenate(lists)[::-1]
+        table = newest_first[np.unique(newest_first["key"], return_index=True)[1]]
+        # A table is named by its shards and never replaced, since a running job may have it mapped.
+        mapped = MappedArray(self.folder / f"table-{digest(shards)[:16]}.npy")
+        changes = {
+            "encoders": {**self.manifest.encoders, **encoders},
+            "shards": shards,
+            "table": mapped.path.name,
+        }
+        with writing(f"to {self.folder}"):
+            for leftover in self.folder.glob(f"*{PARTIAL}"):
+                leftover.unlink()
+            if not mapped.is_whole():
+                with staged(mapped.path) as partial, partial.open("wb") as file:
+                    np.save(file, table)
+            if left_out is not None:
+                lines = (json.dumps(each.model_dump()) + "\n" for each in left_out)
+                write_text(self.folder / LEFT_OUT_FILE, "".join(lines))
+            write_json(self.folder / MANIFEST_FILE, self.manifest.model_copy(update=changes).model_dump())
+        return damaged
+
+    def _clips_in(self, shard: Path, number: int) -> np.ndarray | None:
+        try:
+            with safe_open(shard, "pt") as stored:
+                notes = stored.metadata() or {}
+            if notes["manifest"] != self.manifest.id:
+                return None
+            return np.array([(key, number, *rest) for key, *rest in json.loads(notes["clips"])], _TABLE)
+        except (SafetensorError, KeyError, ValueError):
+            return None
+        except OSError as error:
+            raise UserError(f"Cannot read {shard}: {error}.") from error
+
+
+def _checksum(latents: Latents) -> int:
+    return checksum(*(latents[part] for part in _PARTS if part in latents))

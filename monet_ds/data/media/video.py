@@ -1,0 +1,108 @@
+"""Reading a video's first frames at a steady rate, as a player would show them."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from monet_ds.data.images import Size
+from monet_ds.data.media.containers import Damaged, frames_of, length_of, opened, start_of
+
+
+class Turn(NamedTuple):
+    """From the stored pixels to those shown: transposed, and then mirrored."""
+
+    transposes: bool = False
+    across: int = 1
+    down: int = 1
+
+    def of_size(self, size: Size) -> Size:
+        return size[::-1] if self.transposes else size
+
+    def of_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        return (pixels.swapaxes(0, 1) if self.transposes else pixels)[:: self.down, :: self.across]
+
+
+class Film(NamedTuple):
+    path: Path
+    start: Fraction
+    """On the file's clock, in seconds."""
+    seconds: Fraction
+    size: Size
+    """As shown: turned, and with square pixels."""
+
+
+def find_film(path: Path, enough: float) -> Film:
+    """Only a decoded frame tells of the turn."""
+    with opened(path) as container:
+        stream = _picture_stream(container)
+        if (first := next(frames_of(container, stream), None)) is None:
+            raise Damaged("has no frame")
+        width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
+        size, start = _turn_of(first).of_size((width, first.height)), start_of(stream)
+        if stream.duration:
+            return Film(path, start, stream.duration * stream.time_base, size)
+    with opened(path) as container:
+        return Film(path, start, length_of(container, _picture_stream(container), enough), size)
+
+
+def read_frames(film: Film, count: int, fps: Fraction, size: Size) -> np.ndarray:
+    """[count, height, width, 3] bytes, scaled to cover `size` and cropped about the centre."""
+    width, height = size
+    scale = max(width / film.size[0], height / film.size[1])
+    covering = max(width, round(film.size[0] * scale)), max(height, round(film.size[1] * scale))
+    left, top = (covering[0] - width) // 2, (covering[1] - height) // 2
+    pixels, scaler = np.empty((count, height, width, 3), np.uint8), VideoReformatter()
+    with opened(film.path) as container:
+        turn = last = None
+        for number, frame in enumerate(_at_rate(container, count, float(fps))):
+            if frame is last:
+                pixels[number] = pixels[number - 1]
+                continue
+            turn, last = turn or _turn_of(frame), frame
+            scaled = scaler.reformat(
+                frame, *turn.of_size(covering), "rgb24", interpolation="BICUBIC", threads=1
+            )
+            pixels[number] = turn.of_pixels(scaled.to_ndarray())[top : top + height, left : left + width]
+    return pixels
+
+
+def _at_rate(container: Any, count: int, fps: float) -> Iterator[Any]:
+    """For each moment the nearest frame, but none from more than half a period later."""
+    stream = _picture_stream(container)
+    usual = float(1 / (stream.average_rate or stream.guessed_rate or fps))
+    held, held_at, origin, done = None, 0.0, None, 0
+    for frame in frames_of(container, stream):
+        origin = frame.time or 0.0 if origin is None else origin
+        at = held_at + usual * (held is not None) if frame.time is None else frame.time - origin
+        while held is not None and done / fps < max((held_at + at) / 2, at - 0.5 / fps) + 1e-6:
+            yield held
+            if (done := done + 1) == count:
+                return
+        held, held_at = frame, at
+    lasts = float(held.duration * stream.time_base) if held is not None and held.duration else usual
+    if held is None or (count - 1) / fps > held_at + max(lasts, usual) + 0.5 / fps:
+        raise Damaged(f"is cut short: its frames end at {held_at:.2f} s, of {count / fps:.2f} s")
+    yield from [held] * (count - done)
+
+
+def _picture_stream(container: Any) -> Any:
+    for stream in container.streams.video:
+        if not stream.disposition & av.stream.Disposition.attached_pic:  # a cover
+            return stream
+    raise Damaged("holds no video")
+
+
+def _turn_of(frame: Any) -> Turn:
+    """`frame.rotation` would take a mirrored picture for one that is upside down."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Turn()
+    (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
+    transposes = abs(b) > abs(a)
+    across, down = (c, b) if transposes else (a, d)
+    return Turn(transposes, -1 if across < 0 else 1, -1 if down < 0 else 1)

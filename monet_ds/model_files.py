@@ -1,0 +1,46 @@
+"""Finding a pretrained model's files, and telling its weights from others without reading them all."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from monet_ds.data.reader import digest
+from monet_ds.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def find_folder(source: str | Path, hub_files: list[str]) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    if isinstance(source, Path) or Path(source).is_absolute():
+        raise UserError(f"There is no model folder at {source}.")
+    name, inside = "/".join(source.split("/")[:2]), source.split("/")[2:]
+    patterns = ["/".join([*inside, pattern]) for pattern in hub_files]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns), *inside)
+    except Exception as error:  # the Hub client's errors share no base class
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise UserError(f"'{source}' is no folder here, and the Hugging Face Hub gave: {cause}") from error
+
+
+def sampled_digest(files: Iterable[Path]) -> str:
+    """Of each tensor's first, middle and last row."""
+    samples = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as stored:
+                for name in stored.keys():  # noqa: SIM118 (not a dict)
+                    tensor = stored.get_slice(name)
+                    shape = tensor.get_shape()
+                    if len(shape) > 1 and shape[0]:
+                        rows = [tensor[row : row + 1] for row in (0, shape[0] // 2, shape[0] - 1)]
+                    else:
+                        rows = [stored.get_tensor(name)]
+                    samples[name] = digest(shape, [row.float().numpy().tobytes() for row in rows])
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"{file} is missing or damaged ({error}). Fetch it again.") from error
+    return digest(samples)
