@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick test-cluster lint gpu-check bench bench-step bench-stages bench-trainer bench-plan bench-data bench-lengths
+.PHONY: setup demo test test-quick test-cluster lint gpu-check bench bench-step bench-stages bench-trainer bench-plan bench-data bench-media bench-lengths
 
 setup: $(INSTALLED)
 
@@ -52,6 +52,9 @@ bench-plan: setup
 
 bench-data: setup
 	$(BIN)/python -m monet_ds.benchmarks.stream $(ARGS)
+
+bench-media: setup
+	$(BIN)/python -m monet_ds.benchmarks.media $(ARGS)
 
 bench-lengths: setup
 	$(BIN)/python -m monet_ds.benchmarks.lengths $(ARGS)

@@ -55,6 +55,16 @@ def tiny_llada(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tiny_media(tmp_path_factory):
+    """The preset's folder. Tests that change anything in it take a copy."""
+    from tests.support.ranks import command
+
+    folder = tmp_path_factory.mktemp("media")
+    assert "monet-ds data encode" in command(1, "init", "tiny-media", folder)
+    return folder
+
+
 def pytest_collection_modifyitems(items):
     """The recipes' files take longest, and should not be left to one worker at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/recipes/", "tests/cli/")))

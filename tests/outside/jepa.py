@@ -45,7 +45,8 @@ class Encoder(nn.Module):
     def forward(self, tokens, seen):
         """Each token beside its two neighbours in its track."""
         states = []
-        for (track, own), shown in zip(tokens.items(), seen.split([x.shape[1] for x in tokens.values()], 1)):
+        for track, own in tokens.items():
+            shown, seen = seen[:, : own.shape[1]], seen[:, own.shape[1] :]
             own = self.stems[track](own.to(self.mix.weight.dtype)) * shown[..., None]
             states.append(F.pad(own, (0, 0, 1, 1)).unfold(1, 3, 1).flatten(2))
         return self.mix(torch.cat(states, 1).tanh())

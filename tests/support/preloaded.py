@@ -11,6 +11,8 @@ for name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",  # DeepSpeed imports it late, and it takes seconds
     "monet_ds.cli.main",
     "deepspeed.launcher.runner",
+    "diffusers.models.autoencoders",
+    "monet_ds.encoding",
     "monet_ds.engine.setup",
     "monet_ds.job.session",
     "monet_ds.pipeline.steps",

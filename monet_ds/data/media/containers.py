@@ -1,5 +1,6 @@
 """Opening a sound or video file with PyAV. Whatever is wrong with it becomes a BrokenRow that names it."""
 
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from monet_ds.data.rows import BrokenRow
 _OPTIONS = {"protocol_whitelist": "file", "max_size": str(2**16)}
 # Their headers have no length, so FFmpeg guesses one from the bit rate.
 _GUESSED_LENGTHS = ("aac", "mp3")
+_MATROSKA_LENGTH = re.compile(r"(\d+):(\d+):(\d+(?:\.\d+)?)")
+# A WAV that was written to a pipe has a placeholder for its size, and some writers count the header twice.
+_PLACEHOLDER_BYTES, _HEADER_BYTES = 0x7FFF0000, 64
 
 
 class Damaged(Exception):
@@ -27,6 +31,8 @@ def opened(path: Path) -> Iterator[Any]:
         if not stat.S_ISREG(path.stat().st_mode):
             raise Damaged("is not a regular file")
         with av.open(f"file:{path}", container_options=_OPTIONS, metadata_errors="ignore") as container:
+            if container.format.name == "wav" and _is_cut_wav(path):
+                raise Damaged("is cut short: it has fewer bytes than its header says")
             yield container
     except (FileNotFoundError, NotADirectoryError) as error:
         problem = "does not exist. Check the path and media.root"
@@ -42,10 +48,17 @@ def start_of(stream: Any) -> Fraction:
     return (stream.start_time or 0) * stream.time_base
 
 
-def length_of(container: Any, stream: Any, enough: float) -> Fraction:
-    """In seconds. If the header does not say, packets are counted, up to `enough`. That uses them up."""
+def stated_length(container: Any, stream: Any) -> Fraction | None:
+    """In seconds."""
     if stream.duration and container.format.name not in _GUESSED_LENGTHS:
         return stream.duration * stream.time_base
+    if end := _MATROSKA_LENGTH.fullmatch(stream.metadata.get("DURATION", "")):
+        return max(Fraction(0), 3600 * int(end[1]) + 60 * int(end[2]) + Fraction(end[3]) - start_of(stream))
+    return None
+
+
+def counted_length(container: Any, stream: Any, enough: float) -> Fraction:
+    """From the packets, up to `enough` seconds. That uses them up."""
     seconds = Fraction(0)
     for packet in container.demux(stream):
         if packet.pts is not None:
@@ -64,9 +77,16 @@ def frames_of(container: Any, stream: Any) -> Iterator[Any]:
     stream.codec_context.thread_count = 1  # the stream's workers are the parallelism
     stream.codec_context.options = {"err_detect": "crccheck+explode"}
     for packet in container.demux(stream):
-        if packet.is_corrupt:
+        if packet.is_corrupt and container.format.name != "wav":  # as the last of one from a pipe is
             raise Damaged("is cut short or damaged")
         for frame in packet.decode():
             if frame.is_corrupt:
                 raise Damaged(f"is damaged at {frame.time or 0:.2f} s")
             yield frame
+
+
+def _is_cut_wav(path: Path) -> bool:
+    """FFmpeg would take what is left for the whole."""
+    with path.open("rb") as file:
+        form, stated = file.read(4), int.from_bytes(file.read(4), "little")
+    return form == b"RIFF" and path.stat().st_size + _HEADER_BYTES < stated < _PLACEHOLDER_BYTES

@@ -13,6 +13,7 @@ from monet_ds.data.media.samples import Samples
 from monet_ds.data.media.store import MANIFEST_FILE
 from monet_ds.data.media.stored import StoredLatents
 from monet_ds.errors import UserError
+from monet_ds.progress import say
 
 
 class MediaReader:
@@ -25,6 +26,8 @@ class MediaReader:
         choice, folder = config.media.latents, config.latents_folder
         is_stored = (folder / MANIFEST_FILE).exists() if choice == "auto" else choice != "online"
         self._samples = open_samples(config.media, config.data.buckets, folder if is_stored else None)
+        if is_stored:
+            say(f"The latents come from {folder}.")
 
     @property
     def latent_channels(self) -> dict[str, int]:

@@ -30,7 +30,7 @@ class Samples:
     def options(self) -> dict[str, Any]:
         """The same online and stored, and wherever the files lie."""
         settings, codings = self.settings, self.supplier.codings
-        options = settings.model_dump(exclude={"root", "latents", *ROLES})
+        options = settings.model_dump(exclude={"root", "latents", *ROLES}) | {"speaker": "speaker" in codings}
         for role, coding in codings.items():
             own = getattr(settings, role).model_dump(exclude={"encoder", "options"})
             options |= {f"{role}.{key}": value for key, value in own.items()}

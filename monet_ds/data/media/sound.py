@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-from monet_ds.data.media.containers import Damaged, frames_of, length_of, opened, start_of
+from monet_ds.data.media.containers import Damaged, counted_length, frames_of, opened, start_of, stated_length
 from monet_ds.data.rows import DroppedRow
 
 # A lossy codec's header counts its padding.
@@ -28,9 +28,11 @@ class Track(NamedTuple):
 def find_sound(path: Path, enough: float) -> Track:
     with opened(path) as container:
         stream = container.streams.best("audio")
+        if stream is None and container.streams.audio:
+            raise Damaged("has a sound track that cannot be read")
         if stream is None:
             raise DroppedRow("no sound", files=[path])
-        seconds = length_of(container, stream, enough)
+        seconds = stated_length(container, stream) or counted_length(container, stream, enough)
         if seconds <= 0:
             raise Damaged("has an empty sound track")
         return Track(path, start_of(stream), seconds)
@@ -48,7 +50,7 @@ def read_sound(track: Track, start: Fraction, samples: int, rate: int, channels:
             position += chunk.shape[1]
             if position >= samples:
                 break
-        if position < promised - _SECONDS_OF_PADDING * rate:
+        if position < promised - (2 if container.format.name == "flac" else _SECONDS_OF_PADDING * rate):
             found = start - track.start + Fraction(position, rate)
             raise Damaged(
                 f"is cut short: its sound ends at {float(found):.2f} of {float(track.seconds):.2f} s"
@@ -62,6 +64,7 @@ def _resampled(container: Any, rate: int) -> Iterator[np.ndarray]:
     """Mono stays mono, since FFmpeg would make it 3 dB quieter in stereo."""
     stream = container.streams.best("audio")
     frames = frames_of(container, stream)
+    frames = _without_gaps(frames) if container.format.name == "flac" else frames
     if (first := next(frames, None)) is None:
         raise Damaged("is cut short: it has no sound after its header")
     channels = min(2, first.layout.nb_channels)
@@ -71,3 +74,13 @@ def _resampled(container: Any, rate: int) -> Iterator[np.ndarray]:
     for frame in itertools.chain([first], frames, [None]):
         for resampled in resampler.resample(frame):
             yield resampled.to_ndarray().reshape(-1, channels).T
+
+
+def _without_gaps(frames: Iterator[Any]) -> Iterator[Any]:
+    """FFmpeg skips the frames of a FLAC file that it cannot find the start of."""
+    expected = None
+    for frame in frames:
+        if None not in (expected, frame.pts) and frame.pts != expected:
+            raise Damaged(f"is damaged before {frame.time:.2f} s")
+        expected = ((frame.pts or 0) if expected is None else expected) + frame.samples
+        yield frame

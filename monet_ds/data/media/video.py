@@ -10,7 +10,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from monet_ds.data.images import Size
-from monet_ds.data.media.containers import Damaged, frames_of, length_of, opened, start_of
+from monet_ds.data.media.containers import Damaged, counted_length, frames_of, opened, start_of, stated_length
 
 
 class Turn(NamedTuple):
@@ -44,10 +44,10 @@ def find_film(path: Path, enough: float) -> Film:
             raise Damaged("has no frame")
         width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         size, start = _turn_of(first).of_size((width, first.height)), start_of(stream)
-        if stream.duration:
-            return Film(path, start, stream.duration * stream.time_base, size)
+        if seconds := stated_length(container, stream):
+            return Film(path, start, seconds, size)
     with opened(path) as container:
-        return Film(path, start, length_of(container, _picture_stream(container), enough), size)
+        return Film(path, start, counted_length(container, _picture_stream(container), enough), size)
 
 
 def read_frames(film: Film, count: int, fps: Fraction, size: Size) -> np.ndarray:
@@ -75,7 +75,7 @@ def _at_rate(container: Any, count: int, fps: float) -> Iterator[Any]:
     """For each moment the nearest frame, but none from more than half a period later."""
     stream = _picture_stream(container)
     usual = float(1 / (stream.average_rate or stream.guessed_rate or fps))
-    held, held_at, origin, done = None, 0.0, None, 0
+    held, held_at, origin, done, decoded = None, 0.0, None, 0, 0
     for frame in frames_of(container, stream):
         origin = frame.time or 0.0 if origin is None else origin
         at = held_at + usual * (held is not None) if frame.time is None else frame.time - origin
@@ -83,9 +83,10 @@ def _at_rate(container: Any, count: int, fps: float) -> Iterator[Any]:
             yield held
             if (done := done + 1) == count:
                 return
-        held, held_at = frame, at
+        held, held_at, decoded = frame, at, decoded + 1
     lasts = float(held.duration * stream.time_base) if held is not None and held.duration else usual
-    if held is None or (count - 1) / fps > held_at + max(lasts, usual) + 0.5 / fps:
+    is_enough = decoded == stream.frames or (count - 1.5) / fps <= held_at + max(lasts, usual)
+    if held is None or not is_enough:
         raise Damaged(f"is cut short: its frames end at {held_at:.2f} s, of {count / fps:.2f} s")
     yield from [held] * (count - done)
 
