@@ -29,8 +29,8 @@ from monet_ds.presets.clips import chirp, stripes
 from monet_ds.presets.media_files import write_sound, write_video
 from monet_ds.presets.tiny_encoders import write_encoders
 
-FILES, BATCH_SIZE, FPS, FRAMES, SIZE = 4, 4, 24, 33, 256
-SOUND_SECONDS, IMAGE_SIZE, VIDEO_SIZE = 10, (1600, 1200), (1280, 720)
+FILES, BATCH_SIZE, FPS, FRAMES, SIZE = 4, 4, 24, 33, 128
+SOUND_SECONDS, IMAGE_SIZE, VIDEO_SIZE = 10, (1600, 1200), (640, 360)
 WAITS = {"hidden": 0.2, "even": 0.5, "dominant": 2.0}
 """The stand-in's time for a sample, over one worker's."""
 
