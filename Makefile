@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick test-cluster lint gpu-check bench bench-step bench-stages bench-trainer bench-plan bench-data bench-media bench-lengths
+.PHONY: setup demo test test-quick test-cluster lint docs gpu-check bench bench-step bench-stages bench-trainer bench-plan bench-data bench-media bench-lengths
 
 setup: $(INSTALLED)
 
@@ -20,7 +20,7 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: setup
-	$(BIN)/pytest -q -m 'not slow' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) -m 'not slow' $(ARGS)
 
 test-cluster: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/two_hosts $(ARGS)
@@ -29,6 +29,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: setup
+	$(BIN)/monet-ds schema --markdown > docs/keys.md
 
 # It installs nothing, so that it runs offline: in .venv if there is one, and else in $(PYTHON).
 gpu-check:

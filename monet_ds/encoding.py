@@ -31,12 +31,12 @@ from monet_ds.data.media.stored import require_same
 from monet_ds.data.prefetch import Prefetcher
 from monet_ds.data.rows import BrokenRow, DroppedRow, parse_row
 from monet_ds.data.shards import ShardWriter
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.stopping import StopRequests
 from monet_ds.errors import UserError
 from monet_ds.locking import FolderLock
 from monet_ds.progress import progress, say
 from monet_ds.rank_log import rank_log
+from monet_ds.run_folder import RunFolder
 from monet_ds.sizes import format_bytes
 
 ROUND_SECONDS = 5.0

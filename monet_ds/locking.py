@@ -42,6 +42,17 @@ class FolderLock:
             lock.truncate(0)
             print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
 
+    def is_taken(self) -> bool:
+        """By another process. Asking does not take it."""
+        try:
+            with self.file.open("rb") as lock:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError) as error:
+            return error.filename is None
+        except OSError:
+            pass
+        return False
+
     def close(self) -> None:
         if self._held:
             self._held.close()

@@ -1,10 +1,10 @@
 """What the user sees of long work: bars in a terminal, and plain lines in a log. Only rank 0 speaks."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.live import Live
@@ -17,6 +17,8 @@ from monet_ds.rank_log import rank_log
 from monet_ds.terminal import Terminal, printable
 
 _SECONDS_BETWEEN_LINES = 30
+
+T = TypeVar("T")
 
 
 class _Reporter:
@@ -87,3 +89,11 @@ _output, _errors = _Reporter(Terminal("stdout")), _Reporter(Terminal("stderr"))
 say, progress, live_text = _output.say, _output.progress, _output.live_text
 side_progress = _errors.progress
 """On standard error, for work that also runs under `--json` or inside a user's program."""
+
+
+def counted(label: str, items: Collection[T]) -> Iterator[T]:
+    """With `side_progress` over them."""
+    with side_progress(label, len(items)) as show:
+        for done, item in enumerate(items, 1):
+            yield item
+            show(done)

@@ -9,11 +9,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monet_ds.cluster.variables import REQUEUE_FILE, SIGNALS_FOLDER
 from monet_ds.config.schema import CheckpointSection, RunConfig, TrackingSection
 from monet_ds.environment import free_port
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import unused_name
+from monet_ds.job.variables import REQUEUE_FILE, SIGNALS_FOLDER
 from monet_ds.progress import say
 from monet_ds.sizes import format_bytes
 from monet_ds.training import on_all_ranks

@@ -15,7 +15,7 @@ from monet_ds.files import read_json_object, write_json
 from monet_ds.models.weights import INDEX_FILE, WEIGHTS_FILE
 from monet_ds.presets.sample_rows import monet_row, write_rows
 from monet_ds.presets.tiny_models import llada_shapes, write_llada, write_qwen3_vl
-from monet_ds.recipes.latent.dialogue import PLACEHOLDER
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 
 _LLADA = {
     "llada-8b": {"d_model": 4096, "n_layers": 32, "n_heads": 32, "mlp_hidden_size": 12288},

@@ -25,9 +25,9 @@ from monet_ds.benchmarks.launching import (
 from monet_ds.config.loader import load_config
 from monet_ds.files import write_json
 from monet_ds.presets.sample_rows import Turn, monet_row, write_rows
-from monet_ds.recipes.latent.dialogue import PLACEHOLDER
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.recipe import LatentRecipe
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 from monet_ds.recipes.registry import find_schema
 
 TOKENS, BLOCKS_AT, _QUESTION_IMAGE, _AUXILIARY_IMAGE = 512, (300, 400), 64, 32

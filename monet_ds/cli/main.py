@@ -10,17 +10,16 @@ from typing import Annotated
 
 import typer
 
-from monet_ds.cli import cluster, data, recipes
+from monet_ds import recipe_commands
+from monet_ds.cli import cluster, configs, data, recipes, report
 from monet_ds.cli.arguments import Config, Ema, Overrides, Smoke, load, load_stored, only_the_report
-from monet_ds.cluster.variables import DIRECTORY
 from monet_ds.config.data import Split
 from monet_ds.config.schema import Kernels, Precision
 from monet_ds.config.stored_runs import Wanted
 from monet_ds.demo import run_demo
 from monet_ds.environment import is_first_rank
 from monet_ds.errors import UserError
-from monet_ds.presets.catalogue import PRESETS, write_preset
-from monet_ds.recipes import commands
+from monet_ds.job.variables import DIRECTORY
 from monet_ds.recipes.decoding.model_config import load_for_decoding
 from monet_ds.recipes.registry import find_schema
 from monet_ds.smoke import run_smoke
@@ -29,6 +28,8 @@ from monet_ds.training import run_export, run_scoring, run_training
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(configs.app)
+app.add_typer(report.app)
 app.add_typer(data.app, name="data")
 app.add_typer(recipes.app)
 app.add_typer(cluster.app)
@@ -45,28 +46,12 @@ def demo(
     kernels: Annotated[Kernels, typer.Option(help="Without a GPU, triton is the interpreter.")] = "auto",
 ) -> None:
     """Train tiny-latent and tiny-llada on two ZeRO-3 ranks."""
-    results = run_demo(out, kernels, announce=typer.echo)
+    results, page = run_demo(out, kernels, announce=typer.echo)
     print()
     for result in results:
         print(f"{result.preset}: held-out loss {result.loss_before:.4f} -> {result.loss_after:.4f}")
         print(f"  results in {result.folder}")
-
-
-@app.command()
-def init(
-    preset: Annotated[str, typer.Argument(help=f"One of: {', '.join(PRESETS)}.")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-) -> None:
-    """Write DIR/config.yaml, and the preset's model and rows if it has its own."""
-    config = write_preset(preset, folder)
-    settings = config.read_text()
-    if "\nstages:" in settings:
-        advice = "Train with:\n  monet-ds pipeline"
-    elif "\nrecipe: media" in settings:
-        advice = "Store its latents with:\n  monet-ds data encode"
-    else:
-        advice = "Train with:\n  deepspeed --num_gpus 2 --module monet_ds train"
-    print(f"Wrote {config}. {advice} {config}")
+    print(f"Open the report in a browser: {page}")
 
 
 @app.command()
@@ -103,17 +88,17 @@ def evaluate(
     wanted = Wanted(run, checkpoint, ema)
     with only_the_report() if as_json else nullcontext():
         if answers:
-            report = commands.run_answer_scoring(
+            report = recipe_commands.run_answer_scoring(
                 *load_for_decoding(wanted, overrides or [], find_schema), answers, output
             )
         elif likelihood:
-            report = commands.run_likelihood(
+            report = recipe_commands.run_likelihood(
                 *load_for_decoding(wanted, overrides or [], find_schema), split, output
             )
         else:
             report = run_scoring(*load_stored(wanted, overrides), split)
     if as_json and is_first_rank():
-        print(commands.as_json(report), flush=True)
+        print(recipe_commands.as_json(report), flush=True)
 
 
 @app.command()

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from monet_ds import recipe_commands
 from monet_ds.cli.arguments import Config, Ema, Json, Overrides, load, only_the_report
 from monet_ds.config.stored_runs import Wanted
 from monet_ds.environment import is_first_rank
-from monet_ds.recipes import commands
 from monet_ds.recipes.decoding.model_config import load_for_decoding
 from monet_ds.recipes.registry import find_schema
 from monet_ds.terminal import printable
@@ -28,7 +28,7 @@ def precompute(
     to_monet: Annotated[Path | None, typer.Option(metavar="DIR", help="Write Monet's .pt files too.")] = None,
 ) -> None:
     """Write the teacher's targets to latent.teacher_cache, in one process or under deepspeed. It resumes."""
-    commands.run_precompute(load(config, overrides), from_monet, to_monet)
+    recipe_commands.run_precompute(load(config, overrides), from_monet, to_monet)
 
 
 @app.command()
@@ -57,10 +57,10 @@ def generate(
     """
     with only_the_report():
         config, wanted = load_for_decoding(Wanted(model, checkpoint, ema), overrides or [], find_schema)
-        request = commands.Request(prompt, suffix, image or [], file)
-        report = commands.run_generation(config, wanted, request, output, latents)
+        request = recipe_commands.Request(prompt, suffix, image or [], file)
+        report = recipe_commands.run_generation(config, wanted, request, output, latents)
     if is_first_rank() and as_json:
-        print(commands.as_json(report), flush=True)
+        print(recipe_commands.as_json(report), flush=True)
     elif is_first_rank() and not (file and output):
         for row in report["rows"]:
             text = printable(row["text"], kept="\n\t") if sys.stdout.isatty() else row["text"]

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from monet_ds.cluster import slurm
 from monet_ds.cluster.forwarding import forwarded
 from monet_ds.cluster.handover import Command, hand_over, local_command
-from monet_ds.cluster.hostfile import Hosts, is_this_node, read_hostfile
 from monet_ds.cluster.over_ssh import DEFAULT_PORT, SshJob
-from monet_ds.cluster.variables import RESULT, SIGNALS_FOLDER, STOP_REQUEST
 from monet_ds.config.schema import LOGS_FOLDER, RunConfig
 from monet_ds.errors import UserError
 from monet_ds.files import writing
+from monet_ds.job.hostfile import Hosts, is_this_node, read_hostfile
+from monet_ds.job.variables import RESULT, SIGNALS_FOLDER, STOP_REQUEST
 from monet_ds.progress import say
 
 

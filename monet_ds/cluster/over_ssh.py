@@ -14,9 +14,9 @@ from pathlib import Path
 
 from monet_ds.cluster.forwarding import kept_from_deepspeed, write_environment
 from monet_ds.cluster.handover import Command, deepspeed_words
-from monet_ds.cluster.hostfile import Hosts, format_hostfile
-from monet_ds.cluster.variables import DIRECTORY, ENVIRONMENT_FILE, EXPECTED_RANKS
 from monet_ds.errors import UserError
+from monet_ds.job.hostfile import Hosts, format_hostfile
+from monet_ds.job.variables import DIRECTORY, ENVIRONMENT_FILE, EXPECTED_RANKS
 
 DEFAULT_PORT = 29500
 _SECONDS_TO_ANSWER, _KEEPALIVE_SECONDS, _MOST_AT_ONCE = 60, 5, 32

@@ -7,12 +7,12 @@ from monet_ds.engine.checkpoints.changes import check_resumable, identify
 from monet_ds.engine.checkpoints.manifest import Damaged, Saved
 from monet_ds.engine.loop import is_over
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.scoring import choose_split, open_evaluator
 from monet_ds.engine.setup import check_batch, check_options, open_data
 from monet_ds.engine.sources import open_pretrained
 from monet_ds.engine.tracking import warn_without_login
 from monet_ds.progress import say
+from monet_ds.run_folder import RunFolder
 
 
 def check_run(config: RunConfig, recipe: Recipe, ranks: int, *, queued: bool, smoke: bool) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -78,13 +78,18 @@ def checkpoint_choice(value: Any) -> str:
     return str(value)
 
 
-CheckpointChoice = Annotated[str, BeforeValidator(checkpoint_choice)]
-Steps = Annotated[list[PositiveInt], BeforeValidator(as_list)]
+CheckpointChoice = Annotated[
+    str, BeforeValidator(checkpoint_choice, json_schema_input_type=Literal["best", "last"] | int)
+]
+Steps = Annotated[list[PositiveInt], BeforeValidator(as_list, json_schema_input_type=list[int] | int | None)]
 LocalPath = Annotated[Path, BeforeValidator(absolute_path)]
-DataPaths = Annotated[list[Annotated[str, BeforeValidator(data_path)]], BeforeValidator(as_list)]
+DataPaths = Annotated[
+    list[Annotated[str, BeforeValidator(data_path)]],
+    BeforeValidator(as_list, json_schema_input_type=list[str] | str),
+]
 ModelPath = Annotated[str, BeforeValidator(folder_or_hub_name)]
 DeepSpeedSource = Annotated[str, BeforeValidator(_shipped_name_or_path)]
-Names = Annotated[list[str], BeforeValidator(as_list)]
+Names = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str | None)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(ge=1, le=10**6)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -91,19 +91,19 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
             )
 
     origins: dict[Key, str] = {}
-    for key, line in _keys_with_lines(root):
+    for key, line in keys_with_lines(root):
         if key in origins:
             raise UserError(f"{path}:{line}: '{'.'.join(key)}' is already set at {origins[key]}. Keep one.")
         origins[key] = f"{path}:{line}"
     return settings, origins
 
 
-def _keys_with_lines(node: yaml.Node, parent: Key = ()) -> Iterator[tuple[Key, int]]:
+def keys_with_lines(node: yaml.Node | None, parent: Key = ()) -> Iterator[tuple[Key, int]]:
     if isinstance(node, yaml.MappingNode) and len(parent) < 8:  # an alias can contain itself
         for name, value in node.value:
             key = (*parent, str(name.value))
             yield key, name.start_mark.line + 1
-            yield from _keys_with_lines(value, key)
+            yield from keys_with_lines(value, key)
 
 
 def apply_override(settings: dict[str, Any], override: str) -> Key:

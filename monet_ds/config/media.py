@@ -37,8 +37,10 @@ def _latents(value: Any, info: ValidationInfo) -> str:
 
 
 class EncoderSection(Section):
-    encoder: Annotated[Any, BeforeValidator(_encoder)] = None
+    encoder: Annotated[Any, BeforeValidator(_encoder, json_schema_input_type=str | None)] = None
+    """A folder or Hub name of a VAE, or an [encoder of your own](media.md#encoders) as `module:Class`."""
     options: dict[str, Any] = {}
+    """The arguments of such a class."""
 
     @model_validator(mode="after")
     def _options_have_a_class(self) -> Self:
@@ -49,7 +51,9 @@ class EncoderSection(Section):
 
 class AudioSection(EncoderSection):
     min_seconds: NonNegativeFloat = 0.0
+    """Shorter samples of `text_to_audio` are dropped."""
     max_seconds: PositiveFloat = 15.0
+    """Longer ones are dropped."""
 
     @model_validator(mode="after")
     def _bounds_are_in_order(self) -> Self:
@@ -60,14 +64,20 @@ class AudioSection(EncoderSection):
 
 class ImageSection(EncoderSection):
     size: int = Field(default=256, ge=32, le=8192, multiple_of=16)
+    """A picture gets about the area of a square with this side. A multiple of 16."""
 
 
 class VideoSection(ImageSection):
     fps: float = Field(default=24.0, gt=0, le=1000)
+    """The rate at which frames are taken."""
     frames: PositiveInt = 121
+    """The most frames that are taken."""
     min_frames: PositiveInt = 1
+    """A clip is dropped if `floor(duration * fps)` is below this."""
     max_frames: PositiveInt | None = None
+    """Or above this."""
     separate_sound: bool = False
+    """The sound of `text_to_av` comes from the record's `audio_info`."""
 
     @model_validator(mode="after")
     def _bounds_are_in_order(self) -> Self:
@@ -78,18 +88,29 @@ class VideoSection(ImageSection):
 
 class SpeakerSection(EncoderSection):
     probability: float = Field(default=0.9, ge=0, le=1)
+    """The chance that a speaker's vector is real, and not zeros."""
 
 
 class MediaSection(Section):
     root: LocalPath = Field(default=".", validate_default=True)
+    """Where a relative `data_path` starts."""
     latents: Annotated[str, BeforeValidator(_latents)] = "auto"
+    """`online`, or the folder of [stored latents](media.md#stored-latents). `auto` reads `OUTPUT_DIR/latents`
+    if that exists."""
     precision: Precision = "fp32"
+    """Of the encoders and the latents."""
     aspect_buckets: bool = False
+    """A step's pictures have one shape."""
     speech_tokens: bool = False
+    """Write `<S>` and `<E>` as [special tokens](media.md#captions-and-speakers)."""
     audio: AudioSection | None = None
+    """For sound."""
     image: ImageSection | None = None
+    """For images. Without an encoder, they take that of videos."""
     video: VideoSection | None = None
+    """For videos."""
     speaker: SpeakerSection | None = None
+    """Give each speech span a speaker's vector."""
 
     @model_validator(mode="after")
     def _has_encoders(self) -> Self:
@@ -112,6 +133,7 @@ class MediaRun(RunConfig):
     """The config of a recipe that reads audio, image and video records."""
 
     media: MediaSection
+    """The [files and encoders](media.md) of audio, image and video records."""
 
     # The stream compares the encoders themselves, wherever they lie.
     free_keys: ClassVar[tuple[str, ...]] = (

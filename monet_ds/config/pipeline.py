@@ -13,7 +13,8 @@ from monet_ds.config.loader import FindSchema, Key, apply_override, build_config
 from monet_ds.config.schema import RunConfig
 from monet_ds.errors import UserError, suggestion
 
-_STAGES, _CHOICE = "stages", "stage="
+STAGES, _CHOICE = "stages", "stage="
+STAGES_MEANING = "The runs of a [pipeline](pipelines.md), by name. Each has any keys of a run, and these."
 _NAME = re.compile(r"\w[\w-]*", re.ASCII)
 CACHE_FOLDER, MERGED_FOLDER = "teacher-cache", "merged"
 
@@ -22,9 +23,14 @@ class Links(Section):
     """The keys of a stage that are no run's."""
 
     start: str | None = None
+    """The earlier stage whose final model it trains. Without it, `model.path` and any shared `pretrained`."""
     teacher: str | None = None
+    """The earlier stage whose final model is its [teacher](teachers.md)."""
     cache: bool = False
+    """Run `precompute` first, into the stage's `teacher-cache/` unless it sets `latent.teacher_cache`."""
     answers: LocalPath | None = None
+    """[Score these questions](decoding.md#scoring-answers) afterwards, into its `results/answers.json`. The
+    pipeline ends with a table of the scores."""
 
     @property
     def needs(self) -> list[str]:
@@ -76,10 +82,10 @@ def load_pipeline(path: Path, overrides: Sequence[str], find_schema: FindSchema)
 
 def _has_stages(path: Path, find_schema: FindSchema) -> bool:
     settings, _ = read_yaml(path)
-    if _STAGES not in settings:
+    if STAGES not in settings:
         return False
     try:
-        return _STAGES not in find_schema(settings).model_fields  # a user's recipe may have such a key
+        return STAGES not in find_schema(settings).model_fields  # a user's recipe may have such a key
     except UserError:
         return False
 
@@ -88,13 +94,11 @@ class Pipeline:
     def __init__(self, path: Path, overrides: Sequence[str], find_schema: FindSchema) -> None:
         self.path, self.overrides, self._find_schema = path, overrides, find_schema
         self._shared, self._origins = read_yaml(path)
-        stages = self._shared.pop(_STAGES)
+        stages = self._shared.pop(STAGES)
         if not (isinstance(stages, dict) and stages):
-            raise UserError(
-                f"{self._origins[_STAGES,]}: 'stages' must give each stage's keys under its name."
-            )
+            raise UserError(f"{self._origins[STAGES,]}: 'stages' must give each stage's keys under its name.")
         self._stages = {str(name): own for name, own in stages.items()}
-        self._general = [each for each in overrides if not each.startswith(f"{_STAGES}.")]
+        self._general = [each for each in overrides if not each.startswith(f"{STAGES}.")]
         self._own_overrides: dict[str, list[str]] = {name: [] for name in self._stages}
         for override in overrides:
             self._sort(override)
@@ -122,7 +126,7 @@ class Pipeline:
 
     def _written(self, name: str) -> tuple[dict[str, Any], dict[Key, str]]:
         """A stage's settings without its links, and where each comes from."""
-        links, prefix = self.links[name], (_STAGES, name)
+        links, prefix = self.links[name], (STAGES, name)
         own = {key: value for key, value in self._stages[name].items() if key not in Links.model_fields}
         settings = copy.deepcopy(merged(self._shared, own))
         origins = self._origins | {
@@ -181,7 +185,7 @@ class Pipeline:
 
     def _sort(self, override: str) -> None:
         key, equals, value = override.partition("=")
-        if key.split(".")[0] != _STAGES:
+        if key.split(".")[0] != STAGES:
             return
         _, name, rest = [*key.split(".", 2), "", ""][:3]
         if name not in self._stages or not rest:
@@ -190,12 +194,12 @@ class Pipeline:
             )
             raise UserError(f"override '{override}': that is no key of a stage. {advice}")
         if rest in Links.model_fields:
-            self._origins[apply_override({_STAGES: self._stages}, override)] = f"override '{override}'"
+            self._origins[apply_override({STAGES: self._stages}, override)] = f"override '{override}'"
         else:
             self._own_overrides[name].append(f"{rest}{equals}{value}")
 
     def _links_of(self, name: str) -> Links:
-        own, place = self._stages[name], self._origins.get((_STAGES, name), str(self.path))
+        own, place = self._stages[name], self._origins.get((STAGES, name), str(self.path))
         if not _NAME.fullmatch(name) or not isinstance(own, dict):
             raise UserError(
                 f"{place}: a stage needs a name of letters, digits, - and _, and a section of keys."
@@ -204,7 +208,7 @@ class Pipeline:
             raise UserError(
                 f"{place}: a stage runs in output_dir/{name}, and takes no output_dir of its own."
             )
-        links = self._checked(Links, own, (_STAGES, name))
+        links = self._checked(Links, own, (STAGES, name))
         if unknown := [other for other in links.needs if other not in self.links]:
             advice = (
                 suggestion(unknown[0], self.links) if self.links else "The first stage starts at model.path."

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from monet_ds import distributed
 from monet_ds.config.schema import Precision, RunConfig
+from monet_ds.data.model_files import DTYPES
 from monet_ds.data.tensors import to_device
 from monet_ds.engine.deepspeed_checks import check_with_deepspeed
 from monet_ds.engine.deepspeed_config import build_deepspeed_config, offloads_optimizer, shards_weights
@@ -19,7 +20,6 @@ from monet_ds.engine.optimizer import build_optimizer
 from monet_ds.engine.recipe import Backprop, Batch, Loss, Recipe
 from monet_ds.engine.targets import freeze_target
 from monet_ds.errors import UserError, some
-from monet_ds.model_files import DTYPES
 from monet_ds.models.loading import Placement
 from monet_ds.progress import say
 from monet_ds.randomness import seed_all

@@ -9,10 +9,10 @@ from monet_ds.config.schema import RunConfig
 from monet_ds.config.stored_runs import MANIFEST_FILE, UNTRAINED, Wanted
 from monet_ds.engine.pretrained import match_pretrained
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.sources import Source, open_own, open_pretrained
 from monet_ds.engine.weights import load_weights, match_weights
 from monet_ds.errors import UserError, some
+from monet_ds.run_folder import RunFolder
 
 
 class ChosenWeights:

@@ -1,6 +1,5 @@
 """Scoring held-out sets: each row once, with the same noise every time."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -15,12 +14,12 @@ from monet_ds.config.data import UNNAMED
 from monet_ds.config.schema import RunConfig
 from monet_ds.engine.feed import Feed
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.totals import Record, Totals, prefixed
 from monet_ds.errors import TrainingError
 from monet_ds.models.modes import inference
 from monet_ds.progress import progress, say
 from monet_ds.randomness import fixed_randomness
+from monet_ds.run_folder import RunFolder
 
 
 class NotFinite(TrainingError):
@@ -34,9 +33,9 @@ class Scores(NamedTuple):
     """With `eval.save_rows`."""
 
     def summary(self) -> str:
-        return ", ".join(
-            f"{key} {'none' if value is None else f'{value:.4f}'}" for key, value in self.metrics.items()
-        )
+        """Without the breakdown by noise, which the report draws."""
+        shown = ((key, value) for key, value in self.metrics.items() if "/noise/" not in f"/{key}")
+        return ", ".join(f"{key} {'none' if value is None else f'{value:.4f}'}" for key, value in shown)
 
 
 class Evaluator:
@@ -92,8 +91,7 @@ def save_rows(folder: RunFolder, name: str, scored: Mapping[str, Any], scores: S
     """`scored` says of which weights. Every rank must call this."""
 
     def write() -> Path:
-        numbered = (f"results/{name}{f'-{number}' * (not replace)}.json" for number in itertools.count(1))
-        file = next(file for file in numbered if replace or not (folder.path / file).exists())
+        file = f"results/{name}.json" if replace else folder.next_result(name)
         return folder.write_report(file, {**scored, "metrics": scores.metrics, "rows": scores.rows})
 
     if scores.rows:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from monet_ds.config.schema import Precision, RunConfig
 from monet_ds.config.stored_runs import UNTRAINED, Wanted
+from monet_ds.data.model_files import DTYPES
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.sources import open_own
 from monet_ds.engine.staging import staged_together
 from monet_ds.errors import UserError
 from monet_ds.files import is_vacant, partial_path, writing
-from monet_ds.model_files import DTYPES
 from monet_ds.progress import say
 from monet_ds.randomness import seed_all
 

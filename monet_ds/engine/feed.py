@@ -94,6 +94,7 @@ class Feed:
         total, shares = sum(consumed), zip(planner.corpus.sources, consumed, strict=True)
         return {
             **self._measured,
+            "data/tokens": sum(self.lengths),
             "data/rows_in_buckets": sum(length for _, length in position.buckets),
             "data/failed_rows": len(self._failures),
             "data/epoch": total / sum(planner.draws.pass_sizes),

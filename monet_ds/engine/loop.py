@@ -17,7 +17,6 @@ from monet_ds.engine.evaluation import Evaluator, NotFinite, Scores, save_rows
 from monet_ds.engine.feed import Feed
 from monet_ds.engine.learner import Learner, Outcome
 from monet_ds.engine.performance import Meter, peak_bytes, traced
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.staging import staged_together
 from monet_ds.engine.step_log import StepLog
 from monet_ds.engine.stopping import Stopped, StopRequests
@@ -28,6 +27,9 @@ from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import writing
 from monet_ds.models.weights import check_gathered
 from monet_ds.progress import progress, say
+from monet_ds.run_folder import RunFolder
+
+_STEPS_OF_DIVERGENCE = 10
 
 
 def is_over(config: RunConfig, state: Progress, total_steps: int) -> bool:
@@ -49,6 +51,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.stops = StopRequests(self.folder.stop_file)
         self.log = StepLog(self.folder, self.trackers)
+        self._steps_above_max_loss = 0
 
     def save(self) -> Path:
         self.log.flush()
@@ -118,7 +121,18 @@ class Trainer:
             self._note_skip(outcome)
         elif batches:
             self.state.updates, self.state.skipped_in_a_row = self.state.updates + 1, 0
+            self._watch_loss(record["train/loss"])
         return record
+
+    def _watch_loss(self, loss: float | None) -> None:
+        limit = self.config.train.max_loss
+        is_above = limit is not None and loss is not None and loss > limit
+        self._steps_above_max_loss = self._steps_above_max_loss + 1 if is_above else 0
+        if self._steps_above_max_loss == _STEPS_OF_DIVERGENCE:
+            raise TrainingError(
+                f"The loss has been above train.max_loss = {limit:g} for {_STEPS_OF_DIVERGENCE} steps, and "
+                f"is {loss:.4g} at step {self.state.step}. Lower optimizer.lr, or raise that limit."
+            )
 
     def _note_skip(self, outcome: Outcome) -> None:
         self.state.skipped_in_a_row += 1
@@ -136,8 +150,9 @@ class Trainer:
         if "eval" in self.evaluators and self._is_evaluation_due():
             self._evaluate()
         is_best = state.best is not None and state.best.step == state.step
-        # Weights that give no finite loss must not push the good checkpoints out.
-        if is_best or (not state.skipped_in_a_row and self.saver.is_due(state.step)):
+        # Weights that give no finite loss, or too high a one, must not push the good checkpoints out.
+        is_sound = not (state.skipped_in_a_row or self._steps_above_max_loss)
+        if is_best or (is_sound and self.saver.is_due(state.step)):
             self.save()
 
     def _is_evaluation_due(self) -> bool:

@@ -10,13 +10,13 @@ from monet_ds import distributed
 from monet_ds.engine.checkpoints.manifest import PRETRAINED_FOLDER
 from monet_ds.engine.learner import Learner
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.sources import Source
 from monet_ds.engine.staging import staged_together
 from monet_ds.engine.weights import Match, load_weights, match_weights
 from monet_ds.errors import UserError, some
 from monet_ds.models.weights import Weight, write_weights
 from monet_ds.progress import say
+from monet_ds.run_folder import RunFolder
 
 
 def match_pretrained(recipe: Recipe, model: nn.Module, source: Source) -> Match:

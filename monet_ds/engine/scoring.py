@@ -12,11 +12,11 @@ from monet_ds.engine.chosen_weights import ChosenWeights
 from monet_ds.engine.evaluation import Evaluator, save_rows
 from monet_ds.engine.feeds import corpora_of, open_sets
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.totals import prefixed
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.progress import say
 from monet_ds.rank_log import rank_log
+from monet_ds.run_folder import RunFolder
 
 REPORT_VERSION = 1
 

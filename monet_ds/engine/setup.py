@@ -23,13 +23,13 @@ from monet_ds.engine.optimizer import check_group_names, compile_cpu_optimizer
 from monet_ds.engine.performance import Meter
 from monet_ds.engine.pretrained import start_from
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.sources import open_pretrained
 from monet_ds.engine.totals import Totals
 from monet_ds.engine.tracking import Trackers, check_tracking
 from monet_ds.progress import say
 from monet_ds.randomness import seed_rank
 from monet_ds.rank_log import rank_log
+from monet_ds.run_folder import RunFolder
 
 
 def check_batch(config: RunConfig, ranks: int) -> None:
@@ -84,7 +84,10 @@ def build_trainer(config: RunConfig, recipe: Recipe, longest_only: bool = False)
         say(f"Continuing from step {state.step} of {feed.total_steps}.")
     else:
         source = open_pretrained(config, recipe)
-        state, run_id = Progress(), distributed.on_first_rank(lambda: folder.start(config))
+        state, run_id = (
+            Progress(),
+            distributed.on_first_rank(lambda: folder.start(config, distributed.world_size())),
+        )
 
     rank_log.open(folder.logs / f"rank-{distributed.rank()}.log")
     trackers = Trackers(config, run_id, state.step if saved else None)
@@ -119,4 +122,6 @@ def _rewind(folder: RunFolder, config: RunConfig, saved: Saved) -> None:
     """Only once the checkpoint has loaded, so that a refused command changes nothing."""
     manifest = saved.manifest
     store.set_aside_after(folder.checkpoints, manifest.progress.step)
-    folder.resume(config, manifest.run_id, manifest.progress.step, manifest.log_lines)
+    folder.resume(
+        config, manifest.run_id, manifest.progress.step, manifest.log_lines, distributed.world_size()
+    )

@@ -12,13 +12,13 @@ from monet_ds.engine.checkpoints.changes import check_same_base, check_same_mode
 from monet_ds.engine.checkpoints.manifest import Damaged, Saved
 from monet_ds.engine.checkpoints.reading import checkpoint_weights
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.weights import opened_on_first_rank
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.weights import ADAPTER_FILE, TORCH_FILE, Weight, open_torch_weights, open_weights
 from monet_ds.progress import say
+from monet_ds.run_folder import RunFolder
 
 _UNSUPPORTED_LORA = ("use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
 

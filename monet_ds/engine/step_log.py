@@ -2,9 +2,9 @@
 
 from monet_ds import distributed
 from monet_ds.engine.recipe import Later
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.totals import Record, prefixed
 from monet_ds.engine.tracking import Trackers
+from monet_ds.run_folder import RunFolder
 
 
 class StepLog:

@@ -9,9 +9,9 @@ from pathlib import Path
 from types import FrameType
 
 from monet_ds import activity, distributed
-from monet_ds.cluster.variables import REQUEUE_FILE, SIGNALS_FOLDER, STOP_REQUEST
 from monet_ds.errors import TrainingError
 from monet_ds.job.launcher import is_alive, launcher_processes
+from monet_ds.job.variables import REQUEUE_FILE, SIGNALS_FOLDER, STOP_REQUEST
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _LAUNCHER_GONE, _STOP_FILE, _JOB_SIGNAL = "the end of the launcher", "STOP", "a signal to the job"

@@ -12,6 +12,7 @@ from monet_ds.engine.masters import Masters
 from monet_ds.engine.targets import target_twins
 from monet_ds.errors import UserError, some
 from monet_ds.models.weights import Weight, named_tensors
+from monet_ds.progress import counted
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def load_weights(model: nn.Module, found: Mapping[str, Weight], masters: Masters
     """One tensor at a time. With an optimiser, trained ones go to its `masters`, and so stay fp32."""
     tensors = named_tensors(model)
     with masters.editing() if masters else nullcontext(dict[str, Tensor]()) as own:
-        for name, weight in found.items():
+        for name, weight in counted("loading weight", found.items()):
             whole = fetch(weight, tensors[name])
             if masters and name in own:
                 own[name].copy_(masters.shards[name].of(whole))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from monet_ds.cluster.variables import ABORT_REQUEST, SIGNALS_FOLDER
 from monet_ds.environment import is_first_rank
+from monet_ds.job.variables import ABORT_REQUEST, SIGNALS_FOLDER
 
 INTERRUPTED = 130
 _POLL_SECONDS = 0.5

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from monet_ds import distributed
-from monet_ds.cluster.hostfile import is_this_node, read_hostfile
-from monet_ds.cluster.variables import EXPECTED_RANKS
 from monet_ds.errors import UserError
 from monet_ds.files import nearest_folder
+from monet_ds.job.hostfile import is_this_node, read_hostfile
 from monet_ds.job.launcher import runner_arguments
 from monet_ds.job.meeting import Meeting, wait_until
+from monet_ds.job.variables import EXPECTED_RANKS
 from monet_ds.versions import installed_versions
 
 _MAY_DIFFER = ("data.index_dir", "data.index_workers", "data.workers", "data.prefetch")

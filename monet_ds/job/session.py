@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from monet_ds import activity, distributed
-from monet_ds.cluster.variables import ENVIRONMENT_FILE
 from monet_ds.config.schema import TimeoutsSection
 from monet_ds.job import agreement
 from monet_ds.job.aborting import INTERRUPTED, on_abort
 from monet_ds.job.lifeline import ending_together
 from monet_ds.job.meeting import Meeting, meet
+from monet_ds.job.variables import ENVIRONMENT_FILE
 from monet_ds.rank_log import rank_log
 from monet_ds.versions import installed_versions
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from monet_ds.data.model_files import find_folder, sampled_digest
 from monet_ds.data.reader import digest
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
-from monet_ds.model_files import find_folder, sampled_digest
 from monet_ds.models.weights import ADDITIONS_FILE, INDEX_FILE, WEIGHTS_FILE, Weight, open_weights
 
 _DESCRIBING_FILES = (

@@ -40,7 +40,8 @@ class FusedHead(nn.Module):
             self.register_buffer("token_ids", token_rows.ids, persistent=False)
             self.register_buffer("token_columns", columns.to(self.weight.dtype), persistent=False)
 
-    def forward(self, hidden: Tensor, *, targets: Targets) -> Tensor:
+    def forward(self, hidden: Tensor, *, targets: Targets, entropies: Tensor | None = None) -> Tensor:
+        """`entropies` is filled with each target's own."""
         hidden = hidden.flatten(0, 1)[targets.rows]
         reduced, expansions = [], []
         if self.has_lora:
@@ -58,4 +59,5 @@ class FusedHead(nn.Module):
             lora=(torch.cat(reduced, 1), torch.cat(expansions, 1)) if reduced else None,
             rows=torch.arange(len(hidden), device=hidden.device),
             backend=self.backend,
+            token_losses=entropies,
         )

@@ -31,7 +31,7 @@ MODEL_TYPES = ("llada", "llama", "qwen2", "qwen3")
 _STRAY_HEADER = re.compile(
     r"""\{\{-? *(['"])<\|start_header_id\|>assistant<\|end_header_id\|>(\\n|\n)*\1 *-?\}\}\s*$"""
 )
-_BY_LAYER_NAME = ("rank_pattern", "alpha_pattern", "modules_to_save")
+_BY_LAYER_NAME = ("rank_pattern", "alpha_pattern")
 
 # LLaDA's config can describe networks that are no Llama. Loading one would give wrong logits.
 _LLAMA_SETTINGS = {
@@ -128,7 +128,15 @@ def _attach(model: Any, folder: Path) -> PeftModel:
         raise UserError(f"The adapter in {folder} sets {used[0]} under LLaDA's names. Merge it with PEFT.")
     linear = (name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear))
     layers = [name for name in linear if check_target_module_exists(config, llada_name(name))]
-    config = replace(config, target_modules=layers, layers_to_transform=None, layers_pattern=None)
+    endings = tuple(f".{each}" for each in config.modules_to_save or ())
+    whole = [name for name, _ in model.named_modules() if f".{llada_name(name)}".endswith(endings)]
+    config = replace(
+        config,
+        target_modules=layers,
+        modules_to_save=whole or None,
+        layers_to_transform=None,
+        layers_pattern=None,
+    )
     adapted = PeftModel(model, config)
     tensors = {PEFT_PREFIX + own: stored[name].read() for name, own in names.items()}
     result = set_peft_model_state_dict(adapted, tensors)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from monet_ds.errors import UserError, some
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.new_tokens import NewTokens
+from monet_ds.progress import counted
 
 if TYPE_CHECKING:
     from monet_ds.distributed import Sharder
@@ -102,7 +103,7 @@ class Skeleton:
         # Sharding copies, so one buffer serves every tensor. Allocating each anew, between shards that
         # stay, fragments a CPU's heap until it is as large as the whole model.
         staging = allocate(max(map(torch.numel, self.model.parameters())) if sharder else 0)
-        for parameter in self.model.parameters():
+        for parameter in counted("loading weight", list(self.model.parameters())):
             value = (
                 staging[: parameter.numel()].view(parameter.shape) if sharder else allocate(parameter.shape)
             )

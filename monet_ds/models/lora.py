@@ -19,30 +19,44 @@ ALL_LINEAR = "all-linear"
 PEFT_PREFIX = "base_model.model."
 
 
-def resolve_targets(
-    model: Any, targets: Sequence[str], frozen: nn.Module | None, alias: Callable[[str], str] = str
-) -> dict[str, list[str]]:
-    """For each target, the linear layers outside `frozen` whose name or `alias` ends with it."""
+def resolve_layers(
+    model: Any, settings: LoraSection, frozen: nn.Module | None, alias: Callable[[str], str] = str
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Each target's layers, and those to train whole: outside `frozen`, by their names or `alias`es."""
     excluded = set(frozen.modules()) if frozen is not None else set()
-    linear = {
+    layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and module not in excluded
+        if module not in excluded and module._parameters and not module._modules
     }
-    spellings = {name: (f".{name}", f".{alias(name)}") for name in linear}
-    chosen = {}
-    for target in targets:
-        if target == ALL_LINEAR:
-            hits = [name for name, module in linear.items() if module is not model.get_output_embeddings()]
-        else:
-            hits = [name for name in linear if any(each.endswith(f".{target}") for each in spellings[name])]
-        if not hits:
-            endings = {ALL_LINEAR, *(each.rpartition(".")[2] for pair in spellings.values() for each in pair)}
-            raise UserError(
-                f"lora.targets: '{target}' names no trainable linear layer. {suggestion(target, endings)}"
-            )
-        chosen[target] = hits
-    return chosen
+
+    def ending_in(key: str, ending: str, names: Sequence[str], kind: str) -> list[str]:
+        spellings = {name: (f".{name}", f".{alias(name)}") for name in names}
+        if hits := [name for name in names if any(each.endswith(f".{ending}") for each in spellings[name])]:
+            return hits
+        endings = {each.rpartition(".")[2] for pair in spellings.values() for each in pair}
+        known = endings | {ALL_LINEAR} if key == "targets" else endings
+        raise UserError(f"lora.{key}: '{ending}' names no trainable {kind}. {suggestion(ending, known)}")
+
+    whole = {
+        name for each in settings.also_train for name in ending_in("also_train", each, list(layers), "layer")
+    }
+    linear = [name for name, module in layers.items() if isinstance(module, nn.Linear)]
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    chosen = {
+        target: [name for name in linear if layers[name] is not head and name not in whole]
+        if target == ALL_LINEAR
+        else ending_in("targets", target, linear, "linear layer")
+        for target in settings.targets
+    }
+    if both := whole.intersection(name for names in chosen.values() for name in names):
+        raise UserError(f"lora.targets and lora.also_train both name {min(both)}. Keep it in one of them.")
+    if head.weight is embedding.weight and any(layers[name] in (head, embedding) for name in whole):
+        raise UserError(
+            "lora.also_train names the embedding or the head, but they are tied, and PEFT would untie them. "
+            "Add lm_head to lora.targets instead. The rows of new tokens train in any case."
+        )
+    return chosen, sorted(whole)
 
 
 def describe_targets(hits: Mapping[str, Sequence[str]]) -> list[str]:
@@ -57,8 +71,10 @@ def describe_targets(hits: Mapping[str, Sequence[str]]) -> list[str]:
     return [f"lora.targets hit {len(set().union(*hits.values()))} layers:", *lines] if hits else []
 
 
-def attach_adapters(model: Any, settings: LoraSection, layer_names: Sequence[str]) -> LoraConfig:
-    """Add the adapters in place, and freeze everything else."""
+def attach_adapters(
+    model: Any, settings: LoraSection, layer_names: Sequence[str], whole: Sequence[str]
+) -> LoraConfig:
+    """Add the adapters in place, and freeze all else but the layers of `whole`."""
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
@@ -71,6 +87,9 @@ def attach_adapters(model: Any, settings: LoraSection, layer_names: Sequence[str
         inject_adapter_in_model(config, model, ADAPTER)
     # PEFT shortens long lists to endings, which could match more in a differently frozen model.
     config.target_modules = list(layer_names)
+    config.modules_to_save = list(whole) or None  # only now, or PEFT would keep a second copy of each
+    for name in whole:
+        model.get_submodule(name).requires_grad_(True)
     blocks = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
     for layer in (layer for block in blocks for layer in block.modules() if type(layer) is Linear):
         layer.__class__ = FusedLinear

@@ -21,7 +21,7 @@ from monet_ds.models.lora import ADAPTER, PEFT_PREFIX
 from monet_ds.models.new_tokens import TokenRows
 from monet_ds.models.trainable import TOKEN_ROWS, TrainableModel
 from monet_ds.models.weights import ADAPTER_FILE, write_weights
-from monet_ds.progress import say
+from monet_ds.progress import counted, say
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Saver:
         config.base_model_name_or_path = self.model.plan.skeleton.checkpoint.source
         config.inference_mode = True
         config.target_modules = list(map(self._stored_name, config.target_modules))
+        config.modules_to_save = list(map(self._stored_name, config.modules_to_save or ())) or None
         config.trainable_token_indices = {
             name: rows.ids.tolist()
             for name, (layer, rows) in self._tables.items()
@@ -102,7 +103,7 @@ class Saver:
             name: layer.weight for name, layer in adapted.items()
         }
         tables = {layer.weight for layer, _ in self._tables.values()}
-        for name, parameter in parameters.items():
+        for name, parameter in counted("writing weight", parameters.items()):
             if f".{ADAPTER}." in name:
                 continue
             value = self._with_rows(parameter)

@@ -12,7 +12,7 @@ from monet_ds.config.schema import RunConfig
 from monet_ds.errors import UserError
 from monet_ds.models.head import FusedHead
 from monet_ds.models.loading import Placement, Skeleton
-from monet_ds.models.lora import attach_adapters, resolve_targets
+from monet_ds.models.lora import attach_adapters, resolve_layers
 from monet_ds.models.new_tokens import TokenRows
 from monet_ds.models.options import apply_liger, attention_on, check_options, flash_implementation
 from monet_ds.models.packed_attention import PACKED
@@ -36,14 +36,19 @@ class TrainingPlan:
         self.skeleton, self.config, self.vision = skeleton, config, vision
         # By subtree, since a list of names misses parts such as the DeepStack mergers.
         self.frozen = None if train_vision else vision
-        self.trains_head = False
-        """Beside the adapters."""
         self.group_names = ["lora" if config.lora else "language"]
-        targets = config.lora.targets if config.lora else []
-        self.lora_hits = resolve_targets(skeleton.model, targets, self.frozen, alias)
+        self.lora_hits, self.whole_layers = (
+            resolve_layers(skeleton.model, config.lora, self.frozen, alias) if config.lora else ({}, [])
+        )
+        whole = set(map(skeleton.model.get_submodule, self.whole_layers))
+        self.trains_head = skeleton.model.get_output_embeddings() in whole
+        """Beside the adapters."""
+        self.trains_embedding = skeleton.model.get_input_embeddings() in whole
         self.lora_layers = sorted({name for names in self.lora_hits.values() for name in names})
         if config.lora and skeleton.new_tokens:
             self.group_names.append("new_tokens")
+        if whole:
+            self.group_names.append("also_train")
         if vision is not None and train_vision:
             self.group_names.append("vision")
             adapted = {skeleton.model.get_submodule(name) for name in self.lora_layers}
@@ -83,7 +88,9 @@ class TrainableModel(nn.Module):
             if plan.skeleton.new_tokens:
                 device = "cpu" if placement.device.type == "meta" else placement.device
                 self._add_token_rows(torch.tensor(plan.skeleton.new_tokens.ids, device=device))
-            self.lora_config = attach_adapters(self.pretrained, config.lora, plan.lora_layers)
+            self.lora_config = attach_adapters(
+                self.pretrained, config.lora, plan.lora_layers, plan.whole_layers
+            )
             self.pretrained.get_output_embeddings().weight.requires_grad_(plan.trains_head)
         self.head = FusedHead(self.pretrained.get_output_embeddings(), self.output_rows, config.kernels)
 
@@ -128,15 +135,18 @@ class TrainableModel(nn.Module):
         return sum((6 if trains else 4) * shape.numel() for shape, trains in shapes if len(shape) > 1)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        vision = set(self.plan.vision.parameters()) if self.plan.vision is not None else set()
-        token_rows = {rows.rows for _, rows in self.token_tables().values()}
-        groups: dict[str, list[nn.Parameter]] = {name: [] for name in self.plan.group_names}
+        plan = self.plan
+        special = {
+            each: "also_train"
+            for name in plan.whole_layers
+            for each in self.pretrained.get_submodule(name).parameters()
+        }
+        special |= {rows.rows: "new_tokens" for _, rows in self.token_tables().values()}
+        special |= dict.fromkeys(plan.vision.parameters() if plan.vision is not None else (), "vision")
+        groups: dict[str, list[nn.Parameter]] = {name: [] for name in plan.group_names}
         for parameter in self.parameters():
             if parameter.requires_grad:
-                special = (
-                    "vision" if parameter in vision else "new_tokens" if parameter in token_rows else None
-                )
-                groups[special or self.plan.group_names[0]].append(parameter)
+                groups[special.get(parameter, plan.group_names[0])].append(parameter)
         return groups
 
     def _add_token_rows(self, ids: Tensor) -> None:
@@ -145,6 +155,7 @@ class TrainableModel(nn.Module):
                 return TokenRows(ids, nn.Parameter(table[ids]))
 
         embedding, head = self.pretrained.get_input_embeddings(), self.pretrained.get_output_embeddings()
-        self.input_rows = rows_of(embedding)
+        if not self.plan.trains_embedding:
+            self.input_rows = rows_of(embedding)
         if not self.plan.trains_head:
             self.output_rows = self.input_rows if head.weight is embedding.weight else rows_of(head)

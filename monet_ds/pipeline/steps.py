@@ -13,7 +13,6 @@ from monet_ds.config.schema import RunConfig
 from monet_ds.engine.checkpoints import store
 from monet_ds.engine.feeds import open_corpora
 from monet_ds.engine.recipe import Recipe
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
 from monet_ds.progress import say
@@ -26,6 +25,7 @@ from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.decoding.questions import Questions
 from monet_ds.recipes.latent.recipe import LatentRecipe
 from monet_ds.recipes.registry import build_recipe, find_schema
+from monet_ds.run_folder import RunFolder
 
 
 class Step(NamedTuple):

@@ -12,11 +12,11 @@ from monet_ds.config.schema import Precision, RunConfig
 from monet_ds.data.corpus import Corpus, open_training
 from monet_ds.data.index.fetch import RowFetcher
 from monet_ds.data.media.reader import MediaReader
+from monet_ds.data.model_files import DTYPES
 from monet_ds.data.run_data import decode_rows, rule_of
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.targets import freeze_target
 from monet_ds.errors import UserError
-from monet_ds.model_files import DTYPES
 from monet_ds.models.checkpoint import without_weights
 from monet_ds.models.footprint import Footprint
 from monet_ds.models.loading import Placement

@@ -3,9 +3,13 @@
 import pkgutil
 from pathlib import Path
 
+import yaml
+
+from monet_ds.config.editors import SCHEMA_FILE, explained, json_schema
 from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError, suggestion
-from monet_ds.files import write_text
+from monet_ds.files import write_json, write_text
+from monet_ds.recipes.registry import SCHEMAS
 
 # These share monet.yaml.
 _PAPER_MODELS = {
@@ -42,13 +46,24 @@ def write_preset(name: str, folder: Path) -> Path:
         if writer:
             prepare_process(kernels="auto")
             pkgutil.resolve_name(writer)(folder)
+        write_json(folder / SCHEMA_FILE, json_schema(SCHEMAS))
         write_text(config, settings_of(name))
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from error
     return config
 
 
-def settings_of(name: str) -> str:
+def summary_of(name: str) -> str:
+    """The first sentence of its file."""
+    return _template(name).removeprefix("# ").replace("\n#", "").partition(". ")[0].partition(".\n")[0]
+
+
+def _template(name: str) -> str:
     model = _PAPER_MODELS.get(name)
     text = Path(__file__).with_name("monet.yaml" if model else f"{name}.yaml").read_text(encoding="utf-8")
-    return text.replace("path: MODEL", f"path: {model}")
+    return text.replace("MODEL", model) if model else text
+
+
+def settings_of(name: str) -> str:
+    text = _template(name)
+    return explained(text, SCHEMAS[yaml.safe_load(text)["recipe"]])

@@ -7,7 +7,7 @@ from PIL import Image
 
 from monet_ds.presets.sample_rows import Turn, monet_row, monet_texts, write_rows
 from monet_ds.presets.tiny_models import write_qwen3_vl
-from monet_ds.recipes.latent.dialogue import PLACEHOLDER
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 
 _COLOURS = ("red", "green", "blue", "yellow", "white", "purple")
 _PLACES = ("left", "middle", "right")

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from monet_ds.errors import UserError
 from monet_ds.presets.sample_rows import Turn, monet_row, monet_texts, write_rows
 from monet_ds.presets.tiny_models import Tower, write_qwen3_vl
-from monet_ds.recipes.latent.dialogue import PLACEHOLDER
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 
 _CORNERS = ("top left", "top right", "bottom left", "bottom right")
 _TRAINING_DIGITS, _VARIANTS = 1500, 8
@@ -46,7 +46,9 @@ def _load_digits() -> tuple[list[Digit], list[Digit]]:
     try:
         from sklearn.datasets import load_digits
     except ImportError as error:
-        raise UserError("This preset reads scikit-learn's digits. Run: pip install scikit-learn") from error
+        raise UserError(
+            "This preset reads scikit-learn's digits. Run: pip install 'monet-ds[digits]'"
+        ) from error
     dataset = load_digits()
     digits = [
         (Image.fromarray((255 - pixels * 255 / 16).astype(np.uint8)), int(label))

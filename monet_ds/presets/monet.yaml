@@ -1,4 +1,4 @@
-# Monet's three stages with the settings of the paper (arXiv:2511.21395). Paths are relative to this file.
+# Monet's three stages on MODEL, with the paper's settings (arXiv:2511.21395). Paths are relative to this file.
 # Put Monet-SFT-125K beside it, and run: monet-ds pipeline config.yaml
 # No full-size model has been trained with this. `monet-ds plan config.yaml stage=stage2` says what it needs.
 version: 1

@@ -22,7 +22,7 @@ ENTRY_POINTS = "monet_ds.recipes"
 DATA_ALONE = "media"
 """In place of a recipe, for the `data` commands."""
 
-_SCHEMAS: dict[str, type[RunConfig]] = {
+SCHEMAS: dict[str, type[RunConfig]] = {
     "latent": LatentRun,
     "llada": LladaRun,
     "flexmdm": FlexRun,
@@ -40,8 +40,8 @@ def find_schema(settings: Mapping[str, Any]) -> type[RunConfig]:
     if not isinstance(name, str):
         problem = "'recipe' is missing" if name is None else f"unknown recipe {name!r}"
         raise UserError(f"{problem}. {suggestion(str(name), _CLASSES)}")
-    if name in _SCHEMAS:
-        return _SCHEMAS[name]
+    if name in SCHEMAS:
+        return SCHEMAS[name]
     target = _target(name)
     prepare_process(str(settings.get("kernels")))  # the user's module may import Triton or DeepSpeed
     return _import(target).config_class

@@ -35,6 +35,9 @@ def test_the_demo_learns_and_says_where_the_results_are(demo, preset):
     assert f"{preset}: held-out loss {before:.4f} -> {after:.4f}\n  results in {run_folder}" in printed
     assert list((run_folder / "final").glob("*.safetensors"))
     assert "warning" not in printed.lower()
+    page = (out / "report.html").read_text()
+    assert printed.endswith(f"{out}/report.html\n") and f"{preset}/run <span" in page
+    assert all(each in page for each in ("train/latent_rank", "train/alignment", "eval/noise", "What is"))
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -160,6 +160,8 @@ def test_presets_are_valid(folder, name):
     assert load_run_config(path, overrides, find_schema, stand_ins=True).deepspeed == "zero3"
 
 
-def test_the_command_line_loads_without_torch():
-    program = "import sys, monet_ds.cli.main; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+def test_help_and_config_errors_need_no_torch(tmp_path):
+    program = "import sys; sys.modules['torch'] = None; from monet_ds.cli.main import main; main()"
+    (path := tmp_path / "run.yaml").write_text(MINIMAL + "trian: {}\n")
+    for arguments, code in ((["--help"], 0), (["train", path], 2)):
+        assert subprocess.run([sys.executable, "-c", program, *arguments], check=False).returncode == code

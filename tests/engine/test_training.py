@@ -12,7 +12,15 @@ from monet_ds.engine.ema import momentum
 from tests.support import faults
 from tests.support.launching import CAN_OFFLOAD, ROOT, read_metrics
 from tests.support.ranks import command, failure
-from tests.support.twin_runs import ROWS, PlainRun, assert_same_run, final_weights, new_model, write_project
+from tests.support.twin_runs import (
+    ROWS,
+    PlainRun,
+    assert_same_run,
+    final_weights,
+    new_model,
+    records,
+    write_project,
+)
 
 slow = pytest.mark.slow
 SHIPPED = sorted(
@@ -157,3 +165,19 @@ def test_a_skipped_step_leaves_the_buffers_as_they_were(tmp_path, run):
     command(1, "train", write_project(tmp_path, train=rows), "twins.extras=true", "train.max_steps=3")
     trained = [*rows[:12], *(rows * 2)[24:36]]
     assert final_weights(run)["seen"].item() == pytest.approx(sum(sum(row["x"]) for row in trained), rel=1e-5)
+
+
+@slow
+def test_a_loss_that_stays_too_high_ends_the_run_and_is_not_saved(tmp_path):
+    rows = [row | {"cost": 100 * (number >= 4)} for number, row in enumerate(ROWS["train"])]
+    config = write_project(tmp_path, train=rows)
+    overrides = [
+        "train.global_batch_size=2",
+        "train.micro_batch_size=1",
+        "data.eval=null",
+        "train.max_loss=50",
+    ]
+    assert "above train.max_loss = 50 for 10 steps" in failure(1, 2, "train", config, *overrides)
+    assert records(tmp_path / "run")[-1]["step"] == 12
+    assert [each.name for each in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
+    assert "Continuing from step 2" in command(2, "train", config, *overrides, "train.max_loss=null")

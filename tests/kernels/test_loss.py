@@ -307,3 +307,15 @@ def test_bad_arguments(backend, change, message):
 def test_bad_rows(backend, change, message):
     with pytest.raises(ValueError, match=message):
         masked_diffusion_loss(**good_arguments() | change, backend=backend)
+
+
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_each_positions_own_loss(backend, trains_head):
+    hidden, head, targets, weights = problem()
+    found, head = torch.full((18,), torch.nan, device=DEVICE), head.requires_grad_(trains_head)
+    masked_diffusion_loss(hidden, head, targets, weights, backend=backend, token_losses=found).backward()
+    logits = (hidden.double() @ head.double().T).flatten(0, 1)
+    assert_near(found, F.cross_entropy(logits, targets.flatten(), reduction="none"), 1e-5)
+    assert not found.requires_grad
+    with pytest.raises(ValueError, match=r"token_losses must be fp32 of shape \[18\]"):
+        masked_diffusion_loss(hidden, head, targets, weights, backend=backend, token_losses=found[1:])

@@ -144,7 +144,7 @@ def train_reference(model, config, batch_loss, group_of, after_step=lambda: None
 
     def log(split, values):
         for name, value in values.items():
-            metrics.setdefault(f"{split}/{name}", []).append(value.item())
+            metrics.setdefault(f"{split}/{name}", []).append(None if value.isnan() else value.item())
 
     def evaluate():
         values = batch_loss(held_out_draws(config))[0]

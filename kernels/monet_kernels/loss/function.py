@@ -73,12 +73,15 @@ class WeightedCrossEntropy(torch.autograd.Function):
         ctx: Any,
         backend: ModuleType,
         needed: Sequence[bool],
+        token_losses: Tensor | None,
         index: Tensor | None,
         targets: Tensor,
         weights: Tensor,
         *factors: Tensor,
     ) -> Tensor:
         loss, rows, losses, grads, unit = evaluate(backend, needed, index, targets, weights, factors)
+        if token_losses is not None:
+            token_losses.zero_().index_copy_(0, rows, losses)
         ctx.save_for_backward(rows, losses, unit, *grads)
         ctx.backend, ctx.dtype, ctx.shapes = backend, factors[0].dtype, [factor.shape for factor in factors]
         return loss
@@ -95,9 +98,9 @@ class WeightedCrossEntropy(torch.autograd.Function):
             for number, (source, shape) in enumerate(zip(unscaled, ctx.shapes, strict=True))
         ]
         of_weights = None
-        if ctx.needs_input_grad[4]:
+        if ctx.needs_input_grad[5]:
             of_weights = losses.new_zeros(ctx.shapes[0][0]).index_copy_(0, rows, upstream * losses)
-        return None, None, None, None, of_weights, *grads
+        return None, None, None, None, None, of_weights, *grads
 
 
 def working_bytes(rows: int, head: Tensor, device: torch.device, trains_adapter: bool = True) -> int:

@@ -23,6 +23,8 @@ def masked_diffusion_loss(
     lora: tuple[Tensor, Tensor] | None = None,
     rows: Tensor | None = None,
     backend: Backend = "auto",
+    *,
+    token_losses: Tensor | None = None,
 ) -> Tensor:
     """The sum of `token_weights * cross_entropy(hidden @ weight.T, targets)`, without full logits.
 
@@ -36,6 +38,8 @@ def masked_diffusion_loss(
         rows: The flat positions of non-zero weight, each once, in any order. Passing them avoids
             the call's one host synchronisation.
         backend: "auto" is Triton on a GPU and PyTorch on a CPU.
+        token_losses: An fp32 vector with a place for each position, to be filled with its cross-entropy
+            before the weight, or with 0 where that is 0. It carries no gradient.
 
     Returns:
         An fp32 scalar. With no weighted position it is a zero that stays in the graph.
@@ -52,13 +56,24 @@ def masked_diffusion_loss(
         factors += [_as_rows(reduced), expansion]
     if rows is not None:
         check_vector("rows", rows)
+    if token_losses is not None and (token_losses.shape, token_losses.dtype) != (
+        (targets.numel(),),
+        torch.float32,
+    ):
+        raise ValueError(
+            f"token_losses must be fp32 of shape [{targets.numel()}], got {token_losses.dtype} "
+            f"of shape {list(token_losses.shape)}"
+        )
 
     targets, weights = targets.flatten(), token_weights.flatten().float()
     needed = [factor.requires_grad and torch.is_grad_enabled() for factor in factors]
     if torch.compiler.is_compiling():
-        return traced_loss(factors, targets, weights, rows, needed, backend)[0]
+        loss, losses, *_ = traced_loss(factors, targets, weights, rows, needed, backend)
+        if token_losses is not None:
+            token_losses.copy_(losses.detach())
+        return loss
     module = load_backend("loss", backend, hidden.device)
-    return WeightedCrossEntropy.apply(module, needed, rows, targets, weights, *factors)
+    return WeightedCrossEntropy.apply(module, needed, token_losses, rows, targets, weights, *factors)
 
 
 def _as_rows(features: Tensor) -> Tensor:

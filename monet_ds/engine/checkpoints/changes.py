@@ -15,7 +15,7 @@ from monet_ds.errors import UserError
 from monet_ds.progress import say
 
 # The stored tensors would not fit, or the change could have no effect.
-_OTHER_ADAPTERS = {"lora", "lora.rank", "lora.targets"}
+_OTHER_ADAPTERS = {"lora", "lora.rank", "lora.targets", "lora.also_train"}
 _OTHER_START = {"pretrained", "pretrained.path", "pretrained.checkpoint", "pretrained.ema"}
 _NEVER_ALLOWED = {"recipe", "mode", *_OTHER_ADAPTERS, *_OTHER_START}
 # These change how a run learns, and not what a score means.

@@ -22,13 +22,13 @@ from monet_ds.engine.checkpoints.manifest import (
 from monet_ds.engine.checkpoints.writing import write_state, write_tensors
 from monet_ds.engine.feed import Feed
 from monet_ds.engine.learner import Learner
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.staging import staged_together
 from monet_ds.errors import TrainingError
 from monet_ds.files import writing
 from monet_ds.models.weights import named_buffers
 from monet_ds.progress import say
 from monet_ds.randomness import random_state
+from monet_ds.run_folder import RunFolder
 
 
 def layout_of(learner: Learner) -> Layout:

@@ -69,7 +69,12 @@ def _settings_of(path: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {"model": {"path": source}}
     if (path / _ADAPTER_CONFIG).is_file():
         adapter = read_json_object(path / _ADAPTER_CONFIG)
-        lora = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
+        lora = {
+            "rank": "r",
+            "alpha": "lora_alpha",
+            "targets": "target_modules",
+            "also_train": "modules_to_save",
+        }
         settings = {
             "model": {"path": adapter.get("base_model_name_or_path")},
             "lora": {key: adapter.get(name) for key, name in lora.items()},

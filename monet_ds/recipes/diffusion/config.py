@@ -11,14 +11,22 @@ from monet_ds.config.schema import ModelSection, RunConfig
 
 class TextDataSection(DataSection):
     prompt_column: str = "prompt"
+    """The column of the prompts. If you rename it or the next, [chat forms](formats.md#text) are not read."""
     answer_column: str = "answer"
+    """The column of the answers."""
     text_column: str = "text"
+    """The column of plain texts."""
 
 
 class MethodSection(Section):
     mask_token: str | None = Field(default=None, min_length=1)
+    """The token that masks. A model that has none of its own needs one, which is added if the tokenizer lacks
+    it."""
     chat_template: bool = True
+    """If false, prompt and answer are joined as they are."""
     turns: Literal["last", "random"] = "last"
+    """Which of a dialogue's answers trains. With `random` each draw takes any of them, as in LLaDA's
+    paper."""
 
     @property
     def has_prompts(self) -> bool:
@@ -28,11 +36,14 @@ class MethodSection(Section):
 
 class LikelihoodSection(Section):
     copies: PositiveInt = 128
+    """Noised copies of each row, rounded up to whole batches."""
     batch_size: PositiveInt = 16
+    """Copies that run at once, and whose noise levels are spread evenly."""
 
 
 class ExportSection(Section):
     names: Literal["base", "transformers"] = "base"
+    """For a base in LLaDA's format: keep its tensor names, or write a Llama for Transformers."""
 
 
 class DiffusionRun(RunConfig):
@@ -41,7 +52,9 @@ class DiffusionRun(RunConfig):
     model: ModelSection
     data: TextDataSection
     likelihood: LikelihoodSection = Field(default_factory=LikelihoodSection)
+    """For [`eval --likelihood`](evaluation.md#likelihood-and-perplexity)."""
     export: ExportSection = Field(default_factory=ExportSection)
+    """For [`export`](evaluation.md#export)."""
 
     @model_validator(mode="after")
     def _needs_no_flex_attention(self) -> Self:

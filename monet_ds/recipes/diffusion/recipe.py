@@ -16,6 +16,7 @@ from monet_ds.models.llada_saving import LladaSaver
 from monet_ds.models.saving import Saver
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.recipes.diffusion.config import DiffusionRun
+from monet_ds.recipes.diffusion.noise_levels import NOISE_METRICS
 from monet_ds.recipes.diffusion.reader import Prompt
 from monet_ds.recipes.diffusion.texts import Example
 from monet_ds.recipes.pretrained import PretrainedRecipe
@@ -31,6 +32,7 @@ class Draft(NamedTuple):
 
 
 class DiffusionRecipe(PretrainedRecipe):
+    metric_names = NOISE_METRICS
     reader_class: ClassVar[Any]
     reader: Any
     more_room: ClassVar[str]

@@ -65,7 +65,7 @@ def read_prompts(recipe: DiffusionRecipe, file: Path, needs_answers: bool) -> tu
 def _right_answers(recipe: DiffusionRecipe, fields: Fields) -> list[str]:
     column, rows = recipe.config.data.answer_column, recipe.reader.rows
     given = fields.get(column)
-    if given is None and rows.is_chat(fields):
+    if given is None and rows.chat_form(fields):
         given = rows.turns(fields)[-1].answer
     need = f"an '{column}' that is text, a number or a list of them"
     return list(map(_final_answer, listed_answers(given, need)))
@@ -103,6 +103,9 @@ def _reply(recipe: DiffusionRecipe, wanted: Wanted, questions: Sequence[Question
     rows = [
         {
             **question.identity(),
+            "prompt": reader.tokenizer.decode(
+                reader.prompt(question.fields).prefix, skip_special_tokens=True
+            ),
             "text": (text := spell(draft)),
             "answer": _final_answer(text),
             "tokens": len(draft.token_ids),

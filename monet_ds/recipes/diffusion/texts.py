@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from monet_ds.data import chats
 from monet_ds.data.packed import PackedRows
-from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields
 from monet_ds.data.text import Message, TextEncoder
 from monet_ds.recipes.diffusion.config import DiffusionRun
-
-_ROLES = ("system", "user", "assistant", "tool")
 
 
 class Example(NamedTuple):
@@ -42,8 +41,10 @@ class TextRows:
         self.packed = PackedRows(tokenizer, [*self.bos, eos_id])
         self.has_template = self._settings.has_prompts and self._settings.chat_template
 
-    def is_chat(self, row: Fields) -> bool:
-        return row.get("messages") is not None and not self._names_columns
+    def chat_form(self, row: Fields) -> chats.Form | None:
+        form = None if self._names_columns else chats.form_of(row)
+        has_columns = "prompt" in row and ("answer" in row or "output" not in row)
+        return form if form == "messages" or (self._settings.has_prompts and not has_columns) else None
 
     def document_text(self, row: Fields) -> str:
         text = self.column(row, "text_column")
@@ -59,19 +60,16 @@ class TextRows:
 
     def turns(self, row: Fields) -> list[Turn]:
         """Those that a draw may train on. The row's last answer is the last of them."""
-        if not self.is_chat(row):
-            turns = [Turn(self._question(row), self.column(row, "answer_column"))]
+        if form := self.chat_form(row):
+            said = chats.until_last_answer(self._chat(row, form), form)
+            messages, first = self._messages(said), 1 if self._settings.turns == "random" else len(said) - 1
+            turns = [
+                Turn(messages[:place], messages[place]["content"])
+                for place in range(first, len(said))
+                if said[place].role == "assistant" and said[place].is_trained
+            ]
         else:
-            messages = self._messages(row)
-            if len(messages) < 2 or messages[-1]["role"] != "assistant":
-                raise BrokenRow(
-                    "its messages must be a prompt followed by an answer with the role 'assistant'"
-                )
-            first = 1 if self._settings.turns == "random" else len(messages) - 1
-            answers = (
-                place for place in range(first, len(messages)) if messages[place]["role"] == "assistant"
-            )
-            turns = [Turn(messages[:place], messages[place]["content"]) for place in answers]
+            turns = [Turn(self._question(row), self.column(row, "answer_column"))]
         if not turns[-1].answer.strip():
             raise DroppedRow("an empty answer")
         return [turn for turn in turns if turn.answer.strip()]
@@ -93,8 +91,8 @@ class TextRows:
 
     def prompt_tokens(self, row: Fields) -> list[int]:
         """To be continued. A dialogue's last answer is left out."""
-        if self.is_chat(row):
-            history = self._messages(row)
+        if form := self.chat_form(row):
+            history = self._messages(self._chat(row, form))
         elif (column := self._data.prompt_column) in row:
             history = self._question(row)
         elif self._data.text_column in row and not self._settings.has_prompts:
@@ -117,21 +115,23 @@ class TextRows:
             )
         if name not in row:
             raise BrokenRow(f"the row has no '{name}'. Set data.{key} to one of {list(row)}")
-        value = row[name]
-        # A spreadsheet's export turns the answer 42 into a number.
-        return str(value) if type(value) in (int, float) else self.text.literal(field(row, name, str))
+        return self.text.literal(chats.text_in(row, name))
 
     def _question(self, row: Fields) -> list[Message]:
         return [{"role": "user", "content": self.column(row, "prompt_column")}]
 
-    def _messages(self, row: Fields) -> list[Message]:
-        if not self.has_template:
+    def _chat(self, row: Fields, form: chats.Form) -> list[chats.Turn]:
+        turns = chats.read_turns(row, form)
+        is_one_exchange = form != "messages" and [turn.role for turn in turns] in (
+            ["user"],
+            ["user", "assistant"],
+        )
+        if not (self.has_template or is_one_exchange):
             cause = "chat_template is false" if self._settings.has_prompts else "objective uses none"
             raise BrokenRow(f"a row of messages needs a template, but {self._section}.{cause}")
-        messages = []
-        for number, message in enumerate(field(row, "messages", list), 1):
-            role, content = (field(message, key, str, f"message {number}") for key in ("role", "content"))
-            if role not in _ROLES:
-                raise BrokenRow(f"message {number} has the role {role!r}, not one of {', '.join(_ROLES)}")
-            messages.append({"role": role, "content": self.text.literal(content)})
-        return messages
+        if any(part.is_image for turn in turns for part in turn.parts):
+            raise BrokenRow("its messages hold an image, which only recipe: latent reads")
+        return turns
+
+    def _messages(self, turns: list[chats.Turn]) -> list[Message]:
+        return [{"role": turn.role, "content": self.text.literal(turn.text)} for turn in turns]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from monet_ds.data.tensors import Targets
+from monet_ds.recipes.diffusion.noise_levels import NoiseLevels
 from monet_ds.recipes.diffusion.texts import Example
 from monet_ds.recipes.flexmdm.interpolant import NoisedRow
 from monet_ds.recipes.flexmdm.schedules import Schedules
@@ -32,6 +33,7 @@ class FlexBatch:
     attention_mask: Tensor | None
     times: Tensor
     targets: Targets
+    levels: NoiseLevels
     gaps: Gaps
     counts: Mapping[str, float]
     longest: int
@@ -73,11 +75,13 @@ def collate(rows: Sequence[NoisedRow], layout: Layout, schedules: Schedules) -> 
         unmasking[number, : len(ids)] = row.is_masked * schedules.unmasking.hazard(row.time)
         insertion[number, : len(ids) + 1] = schedules.insertion.hazard(row.time)
     gaps = Targets.where_weighted(torch.from_numpy(sizes), torch.from_numpy(insertion))
+    targets = Targets.where_weighted(torch.from_numpy(token_ids), torch.from_numpy(unmasking))
     return FlexBatch(
         input_ids=input_ids,
         attention_mask=attention_mask,
         times=torch.tensor([row.time for row in rows], dtype=torch.float32),
-        targets=Targets.where_weighted(torch.from_numpy(token_ids), torch.from_numpy(unmasking)),
+        targets=targets,
+        levels=NoiseLevels.of([1 - row.time for row in rows], targets, input_ids.shape[1]),
         gaps=Gaps(gaps.rows, gaps.token_ids.float(), gaps.weights * bool(count)),
         counts=dict.fromkeys((UNMASKING, INSERTION), count * layout.max_length),
         longest=layout.width(max(len(row.example.token_ids) for row in rows)),

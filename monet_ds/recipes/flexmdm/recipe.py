@@ -60,7 +60,7 @@ class FlexRecipe(DiffusionRecipe):
                 f"flexmdm.train_head is on, but the head of {config.model.path} is tied to its embedding. "
                 "Add lm_head to lora.targets instead."
             )
-        self.plan.trains_head = settings.train_head
+        self.plan.trains_head |= settings.train_head
         self.term_weights = {UNMASKING: 1.0, INSERTION: 1.0}
         self.group_names = [*self.plan.group_names, TOKEN_HEAD, NEW_MODULES]
         self._additions = AdditionsPlan(
@@ -91,7 +91,8 @@ class FlexRecipe(DiffusionRecipe):
         states, gaps = model.states(batch.input_ids, batch.attention_mask, batch.times), batch.gaps
         predicted = model.additions.length_head(states.flatten(0, 1)[gaps.rows])
         insertion = (gaps.weights * gap_divergence(gaps.sizes, predicted)).sum()
-        return Loss({UNMASKING: model.head(states, targets=batch.targets), INSERTION: insertion})
+        unmasking = model.head(states, targets=batch.targets, entropies=(entropies := batch.levels.buffer()))
+        return Loss({UNMASKING: unmasking, INSERTION: insertion}, metrics=batch.levels.metrics(entropies))
 
     def estimate_bound(self, model: FlexModel, example: Example, rng: np.random.Generator) -> float:
         copies = min(self.config.likelihood.batch_size, self.config.likelihood.copies)

@@ -39,27 +39,41 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 class ImageDataSection(DataSection):
     image_root: LocalPath = Field(default=".", validate_default=True)
+    """Where the rows' image paths start."""
 
 
 class ImageBudgetSection(Section):
     rule: Literal["global", "clear_question"] = "global"
+    """`global` has one budget for a row, and `clear_question` one for its question and one for the rest."""
     row_tokens: PositiveInt = 1500
+    """`global`: if a row's images have more tokens than this, all shrink by one ratio. The default is by
+    stage."""
     image_tokens: PositiveInt = 1280
+    """`global`: after that shrinking, the most that one image keeps. The default is by stage."""
     question_tokens: PositiveInt = 1280
+    """`clear_question`: for the question's images together."""
     auxiliary_tokens: PositiveInt = 800
+    """`clear_question`: for the other images together."""
     min_tokens: PositiveInt | None = None
+    """A smaller image is enlarged. By default the processor's limit."""
 
 
 class MaskSection(Section):
     hide_slots: bool = False
+    """Only slots see slots."""
     hide_question_images: bool = False
+    """No other token sees the question's images."""
     confine_observations: bool = False
+    """Tokens in an observation see only the question's text and the slots."""
     show_auxiliary_images: bool = False
+    """In stage 2, every later token sees the auxiliary images."""
 
 
 class AverageSection(Section):
     cross_entropy: Literal["token", "row"] = "token"
+    """`row` is the mean of each row's own mean, and `token` one mean over the global batch."""
     alignment: Literal["token", "row"] = "row"
+    """The same for the alignment."""
 
 
 def _for_both_terms(value: Any) -> Any:
@@ -68,31 +82,57 @@ def _for_both_terms(value: Any) -> Any:
 
 class LatentSection(Section):
     stage: Stage = 2
+    """Monet's [stage](latent.md#stages), or `plain` SFT. It chooses the layout and some defaults; those shown
+    here are stage 2's."""
     size: PositiveInt = 8
+    """Latents in a block (K)."""
     observation_weight: NonNegativeFloat = 4.0
+    """The weight of tokens inside observation tags. The default is by stage."""
     only_observations: bool = False
+    """Cross-entropy covers observations alone."""
     require_observations: bool = False
-    average: Annotated[AverageSection, BeforeValidator(_for_both_terms)] = Field(
-        default_factory=AverageSection
-    )
+    """Drop rows without an observation, as Monet does."""
+    average: Annotated[
+        AverageSection,
+        BeforeValidator(_for_both_terms, json_schema_input_type=AverageSection | Literal["token", "row"]),
+    ] = Field(default_factory=AverageSection)
+    """How the two losses are averaged. `row` or `token` sets both."""
     masks: MaskSection = Field(default_factory=MaskSection)
+    """[Ablations](latent.md#ablations) of what tokens see."""
     image_budget: ImageBudgetSection = Field(default_factory=ImageBudgetSection)
+    """How many [tokens the images get](latent.md#image-budgets)."""
     train_vision: bool = False
+    """Train the vision tower, its merger and the DeepStack mergers too."""
     resident_weights: Literal["auto", "always", "never"] = "auto"
+    """Whether ZeRO-3's weights [stay whole for the rollout](performance.md#latent-steps)."""
 
     alignment: Alignment = "pooled"
+    """[What is aligned](latent.md#alignment) with the teacher. The default is by stage."""
     alignment_weight: NonNegativeFloat = 4.0
+    """The alignment's weight in the loss. At 0 no teacher is needed. The default is by stage."""
     alignment_layers: Layers = "all"
+    """Which layers' states are aligned."""
     alignment_gradient: Literal["latents", "full"] = "latents"
+    """With `latents` the alignment reaches the weights only through the latents, and `full` is ordinary
+    backpropagation. The default is by stage."""
     cosine: Literal["features", "positions"] = "features"
+    """The axis of the cosine: `features` as in the paper, or `positions` as in Monet's code."""
 
     teacher: ModelPath | None = None
+    """The [teacher's](teachers.md) model. By default `model.path`."""
     teacher_cache: LocalPath | None = None
+    """The folder of the teacher's targets, which `monet-ds precompute` fills."""
     teacher_batch_tokens: PositiveInt = 16384
+    """The tokens, with padding, in a batch of `precompute`."""
     teacher_ema: bool = False
+    """The teacher is a moving average of the student."""
     teacher_stage: TeacherStage = 1
+    """The layout in which the teacher reads a row; by default 2 for stage 3's `latents` and `latent_ends`.
+    With 2 it rolls out K latents of its own, and `latent.teacher` must be named."""
     teacher_masks: MaskSection = Field(default_factory=MaskSection)
+    """As `latent.masks`, for a teacher of stage 2."""
     teacher_image_budget: ImageBudgetSection | None = None
+    """As `latent.image_budget`. By default the student's."""
 
     @property
     def has_blocks(self) -> bool:
@@ -184,13 +224,21 @@ class LatentSection(Section):
 
 class GenerateSection(Section):
     max_tokens: PositiveInt = 1024
+    """The longest reply. Slots do not count."""
     temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
     top_p: float = Field(default=1.0, gt=0, le=1)
+    """As in Transformers."""
     top_k: PositiveInt | None = None
+    """As in Transformers."""
     repetition_penalty: PositiveFloat = 1.0
+    """As in Transformers."""
     latent_size: PositiveInt | None = None
+    """Latents in a block. By default as trained."""
     force_latents: bool = False
+    """Open every reply with a block."""
     batch_size: PositiveInt = 16
+    """Rows that a rank decodes at once."""
 
 
 class LatentRun(RunConfig):
@@ -204,7 +252,9 @@ class LatentRun(RunConfig):
     model: ModelSection
     data: ImageDataSection
     latent: LatentSection = Field(default_factory=LatentSection)
+    """[Latent visual reasoning](latent.md)."""
     generate: GenerateSection = Field(default_factory=GenerateSection)
+    """For [`generate` and `eval --answers`](decoding.md#latent-reasoning)."""
 
     def without_teacher(self) -> Self:
         return self.model_copy(update={"latent": self.latent.model_copy(update={"alignment_weight": 0.0})})

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
 from monet_ds.data.text import Message
 from monet_ds.recipes.latent import tokens
+from monet_ds.recipes.latent.chat_rows import as_monet_turns, is_chat
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 
 SYSTEM_TEXT = "You are a helpful assistant."
-PLACEHOLDER = tokens.BLOCK_START + tokens.BLOCK_END
 
 _IMAGE = tokens.VISION_START + tokens.IMAGE_PAD + tokens.VISION_END
 _BOXED_REQUEST = "\nPut your final answer within \\boxed{}."
@@ -38,10 +39,9 @@ def parse_dialogue(row: Fields, literal: Callable[[str], str], plain: bool = Fal
 
     A `plain` answer has its words alone: no auxiliary image, latent block or tag.
     """
-    roles = turn_roles(row)
-    if roles not in (["system", "user", "assistant"], ["user", "assistant"]):
-        raise BrokenRow(f"its turns must be system (optional), user and assistant, got {roles}")
-    question, answer = parse_question(row["data"][-2], literal), _items(row["data"][-1])
+    *asked, answered = turns_of(row)
+    question = parse_chat(asked, literal) if is_chat(row) else parse_question(asked[-1], literal)
+    answer = _items(answered)
     pieces = _answer_pieces(answer)
 
     def keep_tags(piece: str) -> str:
@@ -58,6 +58,27 @@ def parse_dialogue(row: Fields, literal: Callable[[str], str], plain: bool = Fal
         question.question_images,
         has_observation=any(tokens.OBSERVATION_START in piece for piece in pieces),
     )
+
+
+def turns_of(row: Fields) -> list[dict[str, Any]]:
+    """Of a row to train on, in Monet's format."""
+    if is_chat(row):
+        return as_monet_turns(row, is_answered=True)
+    if (roles := turn_roles(row)) not in (["system", "user", "assistant"], ["user", "assistant"]):
+        raise BrokenRow(f"its turns must be system (optional), user and assistant, got {roles}")
+    return row["data"]
+
+
+def parse_chat(turns: Sequence[dict[str, Any]], literal: Callable[[str], str]) -> Dialogue:
+    """All that comes before an answer, as it was typed. Its images count as the question's."""
+    messages = [
+        {"role": turn["role"], "content": _write_question(_items(turn), literal, True)} for turn in turns
+    ]
+    system = [] if turns[0]["role"] == "system" else [{"role": "system", "content": SYSTEM_TEXT}]
+    images = [image for turn in turns for image in _images(_items(turn))]
+    if messages[-1]["role"] != "user":
+        raise DroppedRow("an answer that follows no question")
+    return Dialogue([*system, *messages], images, len(images))
 
 
 def turn_roles(row: Fields) -> list[str]:

@@ -88,7 +88,7 @@ def lay_out(
 
 def _answer_start(compact_ids: Sequence[int], ids: TokenIds) -> int:
     header = ids.answer_header
-    for start, token in enumerate(compact_ids):
+    for start, token in reversed(list(enumerate(compact_ids))):  # earlier answers are context
         if token == header[0] and tuple(compact_ids[start : start + len(header)]) == header:
             return start + len(header)
     raise BrokenRow("the model's chat template wrote no <|im_start|>assistant")

@@ -56,7 +56,7 @@ class TeacherPlan:
         )
         self.shares_vision = is_students_start and not settings.train_vision
         self.skeleton: Skeleton | None = None
-        if is_students_start and config.lora:
+        if is_students_start and config.lora and (settings.teacher_ema or not config.lora.also_train):
             return
 
         tokenizer = load_processor(checkpoint).tokenizer

@@ -11,6 +11,7 @@ BLOCK_END = "</abs_vis_token>"
 OBSERVATION_START = "<observation>"
 OBSERVATION_END = "</observation>"
 # In Monet's order, so that the ids agree with the authors' checkpoints.
+PLACEHOLDER = BLOCK_START + BLOCK_END
 LATENT_TOKENS = (SLOT, BLOCK_START, BLOCK_END, OBSERVATION_START, OBSERVATION_END)
 
 VISION_START = "<|vision_start|>"

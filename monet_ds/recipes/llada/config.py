@@ -12,9 +12,14 @@ Remasking = Literal["low_confidence", "random"]
 
 class LladaSection(MethodSection):
     objective: Literal["sft", "pretrain"] = "sft"
+    """`sft` masks only the answer, and `pretrain` all of a text."""
     pad_to_length: PositiveInt | None = None
+    """Fill each SFT row with EOS up to this length."""
     pad_to_multiple: PositiveInt = 16
+    """Fill it up to a multiple of this, if it is longer or no length is set."""
     random_length: float = Field(default=0.0, ge=0, le=1)
+    """The share of pre-training steps whose rows are all cut to one length, uniform up to `data.max_length`.
+    The paper has 0.01."""
 
     @property
     def has_prompts(self) -> bool:
@@ -31,14 +36,23 @@ class LladaSection(MethodSection):
 
 class GenerateSection(Section):
     length: PositiveInt = 128
+    """The number of masks, which is the longest reply."""
     steps: PositiveInt | None = None
+    """Over all blocks, whose number must divide it. By default the length."""
     block_length: PositiveInt | None = None
+    """Blocks are revealed from left to right. It must divide the length, which is the default."""
     temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
     guidance: NonNegativeFloat = 0.0
+    """Classifier-free, against a copy whose prompt is masked. It doubles the work."""
     remasking: Remasking = "low_confidence"
+    """Each step keeps the likeliest of its proposals, or with `random` any."""
     ban_eos: bool = False
+    """Never write EOS."""
     eos_last: bool = False
+    """Reveal EOS and end-of-turn tokens after all others of a block, against replies that stop early."""
     batch_size: PositiveInt = 16
+    """Rows that a rank decodes at once."""
 
     @property
     def blocks(self) -> int:
@@ -57,11 +71,14 @@ class GenerateSection(Section):
 
 class GuidedLikelihoodSection(LikelihoodSection):
     guidance: NonNegativeFloat = 0.0
+    """As in sampling."""
 
 
 class LladaRun(DiffusionRun):
     llada: LladaSection = Field(default_factory=LladaSection)
+    """The [masked-diffusion objective](llada.md)."""
     generate: GenerateSection = Field(default_factory=GenerateSection)
+    """For [`generate` and `eval --answers`](decoding.md#llada)."""
     likelihood: GuidedLikelihoodSection = Field(default_factory=GuidedLikelihoodSection)
 
     @property

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from monet_ds.data.tensors import Targets, stack_padded
+from monet_ds.recipes.diffusion.noise_levels import NoiseLevels
 from monet_ds.recipes.diffusion.texts import Example
 
 TERM = "diffusion"
@@ -21,6 +22,7 @@ class NoisedRow(NamedTuple):
     """The loss weight of each masked position, and 0 at the others."""
     denominator_share: int
     prompt_length: int = 0
+    mask_rate: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -28,27 +30,29 @@ class DiffusionBatch:
     input_ids: Tensor
     attention_mask: Tensor | None
     targets: Targets
+    levels: NoiseLevels
     counts: Mapping[str, float]
 
 
 def noise_answer(example: Example, rng: np.random.Generator) -> NoisedRow:
     """SFT: a mean over the row's answer, EOS padding included, and then over rows."""
-    weights = _mask_weights(len(example.token_ids), rng)
+    weights, rate = _mask_weights(len(example.token_ids), rng)
     weights[: example.prompt_length] = 0
     answer_length = len(example.token_ids) - example.prompt_length
-    return NoisedRow(torch.tensor(example.token_ids), weights / answer_length, 1, example.prompt_length)
+    return NoisedRow(torch.tensor(example.token_ids), weights / answer_length, 1, example.prompt_length, rate)
 
 
 def noise_document(example: Example, rng: np.random.Generator, max_length: int) -> NoisedRow:
     """Pre-training: a mean over all tokens. A long text gives another window each time it is drawn."""
     start = int(rng.integers(max(0, len(example.token_ids) - max_length) + 1))
     token_ids = example.token_ids[start : start + max_length]
-    return NoisedRow(torch.tensor(token_ids), _mask_weights(len(token_ids), rng), len(token_ids))
+    weights, rate = _mask_weights(len(token_ids), rng)
+    return NoisedRow(torch.tensor(token_ids), weights, len(token_ids), mask_rate=rate)
 
 
-def _mask_weights(length: int, rng: np.random.Generator) -> Tensor:
+def _mask_weights(length: int, rng: np.random.Generator) -> tuple[Tensor, float]:
     rate = (1 - MIN_MASK_RATE) * rng.random() + MIN_MASK_RATE
-    return torch.from_numpy((rng.random(length) < rate) / rate).float()
+    return torch.from_numpy((rng.random(length) < rate) / rate).float(), rate
 
 
 def collate_noised(rows: Sequence[NoisedRow], mask_id: int, pad_id: int) -> DiffusionBatch:
@@ -57,9 +61,11 @@ def collate_noised(rows: Sequence[NoisedRow], mask_id: int, pad_id: int) -> Diff
     weights = stack_padded([row.weights for row in rows], 0)
     # Padding that only squares the micro-batch is hidden, or the layout would change the loss.
     present = stack_padded([torch.ones_like(row.token_ids, dtype=torch.bool) for row in rows], False)
+    targets = Targets.where_weighted(token_ids, weights)
     return DiffusionBatch(
         input_ids=token_ids.masked_fill(weights > 0, mask_id),
         attention_mask=None if present.all() else present,
-        targets=Targets.where_weighted(token_ids, weights),
+        targets=targets,
+        levels=NoiseLevels.of([row.mask_rate for row in rows], targets, token_ids.shape[1]),
         counts={TERM: sum(row.denominator_share for row in rows)},
     )

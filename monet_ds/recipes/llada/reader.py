@@ -43,7 +43,7 @@ class LladaReader(DiffusionReader):
         if shared.random() >= self._settings.random_length:
             return row
         length = min(len(row.token_ids), int(shared.integers(self.max_length)) + 1)
-        return NoisedRow(row.token_ids[:length], row.weights[:length], length)
+        return NoisedRow(row.token_ids[:length], row.weights[:length], length, mask_rate=row.mask_rate)
 
     def collate(self, samples: Sequence[NoisedRow]) -> DiffusionBatch:
         return collate_noised(samples, self.mask_id, self.eos_id)

@@ -56,8 +56,9 @@ class LladaRecipe(DiffusionRecipe):
         return decoder_footprint(model, trace_decoder(model.pretrained.model, length), length)
 
     def loss(self, model: TrainableModel, batch: DiffusionBatch, backprop: Backprop | None) -> Loss:
-        total = model.head(_states(model, batch.input_ids, batch.attention_mask), targets=batch.targets)
-        return Loss({TERM: total}, total * backprop.scales[TERM] if backprop else None)
+        states, entropies = _states(model, batch.input_ids, batch.attention_mask), batch.levels.buffer()
+        total = model.head(states, targets=batch.targets, entropies=entropies)
+        return Loss({TERM: total}, metrics=batch.levels.metrics(entropies))
 
     def estimate_bound(self, model: TrainableModel, example: Example, rng: np.random.Generator) -> float:
         settings = self.config.likelihood

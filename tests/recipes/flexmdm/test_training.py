@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from monet_ds.recipes.diffusion.noise_levels import NOISE_METRICS
 from tests.recipes.flexmdm import plain
 from tests.recipes.llada.test_training import ROWS, load
 from tests.support import faults
@@ -144,7 +145,7 @@ def noised(tokenizer, settings, draws):
 def batch_loss(model, tokenizer, config, draws):
     settings, length = config.flexmdm, config.data.max_length
     special = tokenizer.convert_tokens_to_ids(settings.mask_token or "<|mdm_mask|>"), tokenizer.eos_token_id
-    unmasking = insertion = 0
+    unmasking, insertion, by_noise = 0, 0, torch.zeros(2, 5)
     for ids, states, t in noised(tokenizer, settings, draws):
         predict = functools.partial(model, time=t, is_causal=False)
         own = plain.unweighted_losses(
@@ -152,7 +153,9 @@ def batch_loss(model, tokenizer, config, draws):
         )
         unmasking += plain.hazard(settings.unmasking_schedule, t) * own[0] / (len(draws) * length)
         insertion += plain.hazard(settings.insertion_schedule, t) * own[1] / (len(draws) * length)
+        by_noise[:, int(5 - 5 * t)] += torch.tensor([own[0].item(), states.count("masked")])
     return {
+        **dict(zip(NOISE_METRICS, by_noise[0] / by_noise[1], strict=True)),
         "loss": unmasking + insertion,
         "unmasking": unmasking,
         "insertion": insertion,

@@ -4,7 +4,8 @@ from PIL import Image
 from monet_ds.data.rows import BrokenRow, DroppedRow
 from monet_ds.errors import UserError
 from monet_ds.presets.tiny_models import write_qwen3_vl
-from monet_ds.recipes.latent.dialogue import PLACEHOLDER, parse_dialogue
+from monet_ds.recipes.latent.dialogue import parse_dialogue
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 from monet_ds.recipes.registry import build_reader, build_recipe
 from tests.support.checkpoints import TEXTS, make_config
 
@@ -71,7 +72,8 @@ def test_dropped_rows(question, answer, reason):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"messages": []}, r"has no 'data'; its keys are \['messages'\]"),
+        ({"turns": []}, r"has no 'data'; its keys are \['turns'\]"),
+        ({"messages": []}, "hold no question"),
         ({"data": [{"role": "user", "content": "Q"}]}, "turns must be"),
         ({"data": ["Q"]}, "turn 1 must be a JSON object"),
         ({"data": [{"role": "user", "content": [{"type": "video"}]}, {"role": "assistant"}]}, "type 'video'"),

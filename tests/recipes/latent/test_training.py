@@ -45,6 +45,7 @@ MODELS = {
         "optimizer.groups.vision.lr=0.005",
     ],
     "adapted_head": ["lora.rank=4", "lora.targets=[q_proj, lm_head]", "optimizer.weight_decay=0"],
+    "also": ["lora.rank=4", "lora.also_train=[language_model.norm, input_layernorm, lm_head]"],
     "unaligned": ["latent.alignment_weight=0"],
     "damaged": ["lora.rank=4", "data.image_root={folder}/damaged"],
 }
@@ -73,6 +74,7 @@ EXACT = [
     ("tied_lora", "2x1x2_checkpointed"),
     ("tied_lora", "2x1x2_regathered_checkpointed"),
     ("tied_full", "2x1x2"),
+    ("also", "2x1x2"),
     ("adapted_head", "2x1x2"),
     ("unaligned", "2x1x2"),
     ("damaged", "2x1x2"),

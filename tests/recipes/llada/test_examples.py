@@ -144,7 +144,7 @@ def test_a_typed_mask_token_stays_text(build):
         ),
         ({"prompt": "Q", "answer": None}, BrokenRow, "'answer' in the row must be text"),
         (chat(("user", "Q")), BrokenRow, "followed by an answer"),
-        (chat(("human", "Q"), ("assistant", "A")), BrokenRow, "role 'human'"),
+        (chat(("humen", "Q"), ("assistant", "A")), BrokenRow, "role 'humen'"),
         ({"prompt": "Q", "answer": ""}, DroppedRow, "empty answer"),
         ({"prompt": "Q", "answer": "1" * 5000}, DroppedRow, "max_length = 4096"),
     ],

@@ -82,7 +82,7 @@ def test_a_whole_model_is_exported_in_lladas_format(tmp_path, tiny_llada, overri
 
 
 def test_the_export_of_a_hub_model_points_to_its_code_there(tmp_path, tiny_llada, monkeypatch):
-    monkeypatch.setattr("monet_ds.model_files.snapshot_download", lambda *_, **__: tiny_llada)
+    monkeypatch.setattr("monet_ds.data.model_files.snapshot_download", lambda *_, **__: tiny_llada)
     out, _ = export(tmp_path, "GSAI-ML/LLaDA-8B-Base")
     classes = json.loads((out / "config.json").read_text())["auto_map"]
     assert classes["AutoModel"] == "GSAI-ML/LLaDA-8B-Base--modeling_llada.LLaDAModelLM"

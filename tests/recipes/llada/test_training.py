@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from monet_ds.models.llada import load_llada
+from monet_ds.recipes.diffusion.noise_levels import NOISE_METRICS
 from tests.support.checkpoints import write_causal_lm, write_config
 from tests.support.launching import CAN_OFFLOAD, read_metrics, train_scenarios
 from tests.support.reference_training import (
@@ -81,6 +83,7 @@ MODELS = {
         "llada.turns=random",
         "data={train: {folder}/dialogues.jsonl, overfit: true}",
     ],
+    "also": ["lora.rank=4", "lora.also_train=[ff_norm, ln_f, wte, transformer.ff_out, attn_out]"],
     "qwen": ["model.path={folder}/qwen", "llada.mask_token=<|mask|>"],
 }
 LAYOUTS = {
@@ -116,6 +119,7 @@ EXACT = [
     ("tied_llama", "2x1x2"),
     ("adapted_tied_head", "2x1x2"),
     ("qwen", "2x1x2"),
+    ("also", "2x1x2"),
     *(("mixed", layout) for layout in ("1x4", "2x1x2", "2x2_without_threads")),
     ("modalities", "2x1x2"),
     ("packed", "2x1x2"),
@@ -197,17 +201,20 @@ def common_length(config, draws):
 
 def batch_loss(model, tokenizer, config, draws):
     mask_id = tokenizer.convert_tokens_to_ids(config.llada.mask_token or "<|mdm_mask|>")
-    total = denominator = 0
+    total, denominator, by_noise = 0, 0, defaultdict(list)
     for draw in draws:
         ids, prompt_length, rate, masked = noised(tokenizer, config, draw)
         ids, masked = ids[: common_length(config, draws)], masked[: common_length(config, draws)]
         logits = model(input_ids=ids.masked_fill(masked, mask_id)[None], is_causal=False).logits[0]
-        loss = F.cross_entropy(logits[masked], ids[masked], reduction="sum") / rate
+        entropies = F.cross_entropy(logits[masked], ids[masked], reduction="none")
+        by_noise[f"noise/{rate // 0.2 * 0.2:.1f}-{rate // 0.2 * 0.2 + 0.2:.1f}"] += entropies.tolist()
+        loss = entropies.sum() / rate
         if config.llada.objective == "pretrain":
             total, denominator = total + loss, denominator + len(ids)
         else:
             total, denominator = total + loss / (len(ids) - prompt_length), denominator + 1
-    return {"loss": total / denominator}, total / denominator
+    means = {name: torch.tensor(by_noise[name]).mean() for name in NOISE_METRICS}
+    return {"loss": total / denominator, **means}, total / denominator
 
 
 def load(folder, config):

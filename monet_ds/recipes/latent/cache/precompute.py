@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from monet_ds import activity, distributed
+from monet_ds.data.model_files import DTYPES
 from monet_ds.data.order.dealing import deal_batches
 from monet_ds.data.prefetch import Prefetcher
 from monet_ds.data.rows import BrokenRow
@@ -20,12 +21,10 @@ from monet_ds.data.shards import ShardWriter
 from monet_ds.data.tensors import to_device
 from monet_ds.engine import building
 from monet_ds.engine.feeds import open_corpora
-from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.stopping import StopRequests
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import nearest_folder, writing
 from monet_ds.locking import FolderLock
-from monet_ds.model_files import DTYPES
 from monet_ds.progress import progress, say
 from monet_ds.rank_log import rank_log
 from monet_ds.recipes.latent.batch import TeacherBatch, stack_teachers
@@ -35,6 +34,7 @@ from monet_ds.recipes.latent.cache.rows import Row, RowSource, target_positions
 from monet_ds.recipes.latent.cache.store import LOCK_FILE, RowId
 from monet_ds.recipes.latent.recipe import LatentRecipe
 from monet_ds.recipes.latent.teacher import Teacher
+from monet_ds.run_folder import RunFolder
 from monet_ds.sizes import format_bytes
 
 _FILES_A_ROUND, _BYTES_OF_BF16 = 64, 2

@@ -18,6 +18,7 @@ from monet_ds.data.rows import Fields, parse_row
 from monet_ds.errors import TrainingError, UserError, some
 from monet_ds.progress import progress, say
 from monet_ds.recipes.latent.cache.store import FAILURES_FILE, RowId, TeacherCache
+from monet_ds.recipes.latent.dialogue import turns_of
 from monet_ds.recipes.latent.reader import LatentReader
 
 _UNFIT_FOR_A_FILE_NAME = re.compile(r"[/\\\x00-\x1f\ud800-\udfff]")
@@ -78,7 +79,7 @@ class RowSource:
 def identify_row(fields: Fields, reader: LatentReader) -> tuple[RowId, bool]:
     """And whether it has targets. A row without Monet's metadata goes by its content."""
     dialogue, paths = reader.parse(fields)
-    content = digest(fields["data"], list(map(_image_checksum, paths)))
+    content = digest(turns_of(fields), list(map(_image_checksum, paths)))
     has_blocks = len(paths) > dialogue.question_images
     has_targets = dialogue.has_observation if reader.settings.alignment == "observations" else has_blocks
     return RowId(_name(fields) or content, content), has_targets

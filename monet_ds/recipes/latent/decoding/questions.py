@@ -10,10 +10,19 @@ from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, field
 from monet_ds.errors import UserError
 from monet_ds.recipes.decoding.matching import last_boxed, listed_answers
 from monet_ds.recipes.decoding.rows import Question, read_questions
+from monet_ds.recipes.latent.chat_rows import as_monet_turns, is_chat
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.dialogue import parse_question, turn_roles, words_of
+from monet_ds.recipes.latent.dialogue import (
+    Dialogue,
+    parse_chat,
+    parse_question,
+    turn_roles,
+    turns_of,
+    words_of,
+)
 from monet_ds.recipes.latent.outlines import Outline
 from monet_ds.recipes.latent.reader import LatentReader
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 
 
 class Questions:
@@ -47,9 +56,21 @@ class Questions:
 
     def outline(self, fields: Fields) -> Outline:
         outliner, settings = self._reader.outliner, self._config.latent
-        dialogue = parse_question(_user_turn(fields), outliner.text.literal, as_typed="data" not in fields)
+        dialogue = self._dialogue(fields)
         paths = [self._find(name) for name in dialogue.images]
         return outliner.outline(dialogue, paths, 3, settings.image_budget, settings.size)
+
+    def words(self, fields: Fields) -> str:
+        """Of the last question."""
+        return words_of(_chat_prompt(fields)[-1] if _is_chat(fields) else _user_turn(fields)).replace(
+            PLACEHOLDER, ""
+        )
+
+    def _dialogue(self, fields: Fields) -> Dialogue:
+        literal = self._reader.outliner.text.literal
+        if _is_chat(fields):
+            return parse_chat(_chat_prompt(fields), literal)
+        return parse_question(_user_turn(fields), literal, as_typed="data" not in fields)
 
     def _find(self, name: str) -> Path:
         near, far = (root / name for root in self._roots)
@@ -61,6 +82,15 @@ def _exists(path: Path) -> bool:
         return path.exists()
     except OSError:  # opening it will say why
         return False
+
+
+def _is_chat(fields: Fields) -> bool:
+    return "question" not in fields and is_chat(fields)
+
+
+def _chat_prompt(fields: Fields) -> list[dict[str, Any]]:
+    turns = as_monet_turns(fields, is_answered=False)
+    return turns[:-1] if turns[-1]["role"] == "assistant" else turns
 
 
 def _user_turn(fields: Fields) -> dict[str, Any]:
@@ -83,5 +113,8 @@ def right_answers(fields: Fields) -> list[str]:
     given = fields.get("answer")
     if given is None and "data" in fields and turn_roles(fields)[-1] == "assistant":
         given = last_boxed(words_of(fields["data"][-1]))
+    elif given is None and _is_chat(fields):
+        said = words_of(turns_of(fields)[-1])
+        given = last_boxed(said) or said
     forms = "an 'answer' that is text, a number or a list of them"
     return listed_answers(given, forms + ", or else an assistant turn with a \\boxed{} one")

@@ -20,9 +20,9 @@ from monet_ds.recipes.decoding.matching import answer_in
 from monet_ds.recipes.decoding.reports import load_whole
 from monet_ds.recipes.latent.decoding.decoder import Decoder, Reply
 from monet_ds.recipes.latent.decoding.questions import Questions
-from monet_ds.recipes.latent.dialogue import PLACEHOLDER
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.recipe import LatentRecipe
+from monet_ds.recipes.latent.tokens import PLACEHOLDER
 
 
 class Said(NamedTuple):

@@ -14,7 +14,6 @@ from monet_ds.models.weights import write_file
 from monet_ds.progress import say
 from monet_ds.recipes.decoding.matching import is_right, same_answer
 from monet_ds.recipes.decoding.reports import Report, share, summarise
-from monet_ds.recipes.decoding.rows import Question
 from monet_ds.recipes.latent.decoding.questions import Questions, right_answers
 from monet_ds.recipes.latent.decoding.replying import Replier, Said
 from monet_ds.recipes.latent.diversity import measure_diversity
@@ -27,7 +26,7 @@ def generate(recipe: LatentRecipe, wanted: Wanted, questions: Questions, latents
     _, said, report = _first_pass(recipe, wanted, questions)
     if latents_file:
         distributed.on_first_rank(lambda: _save_latents(list(said.values()), latents_file))
-    return report | {"rows": [_describe(questions.rows[number], each) for number, each in said.items()]}
+    return report | {"rows": [_describe(questions, number, each) for number, each in said.items()]}
 
 
 def score_answers(recipe: LatentRecipe, wanted: Wanted, file: Path) -> Report:
@@ -42,9 +41,8 @@ def score_answers(recipe: LatentRecipe, wanted: Wanted, file: Path) -> Report:
     }
     rows: dict[int, Report] = {}
     for number, each in said.items():
-        question = questions.rows[number]
-        expected = right_answers(question.fields)
-        rows[number] = _describe(question, each) | {"expected": expected}
+        expected = right_answers(questions.rows[number].fields)
+        rows[number] = _describe(questions, number, each) | {"expected": expected}
         rows[number]["correct"] = is_right(rows[number]["answer"], expected)
 
     metrics = {
@@ -98,9 +96,11 @@ def _first_pass(
     return replier, said, report
 
 
-def _describe(question: Question, said: Said) -> Report:
+def _describe(questions: Questions, number: int, said: Said) -> Report:
+    question = questions.rows[number]
     return {
         **question.identity(),
+        "prompt": questions.words(question.fields),
         "text": said.text,
         "answer": said.answer,
         "blocks": len(said.latents),

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monet_ds.cluster.hostfile import format_hostfile, is_this_node, read_hostfile
 from monet_ds.errors import UserError
+from monet_ds.job.hostfile import format_hostfile, is_this_node, read_hostfile
 
 
 @given(

@@ -4,7 +4,7 @@ import json
 import os
 import pkgutil
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +12,17 @@ from monet_ds.config.data import Split
 from monet_ds.config.schema import RunConfig
 from monet_ds.config.stored_runs import Wanted
 from monet_ds.environment import is_first_rank
-from monet_ds.errors import UserError
+from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import nearest_folder, write_text, writing
 from monet_ds.recipes.decoding.model_config import UNUSED_ROWS
 from monet_ds.recipes.diffusion.config import DiffusionRun
 from monet_ds.recipes.latent.config import LatentRun
+from monet_ds.run_folder import RunFolder
 from monet_ds.training import on_all_ranks
 
 Report = dict[str, Any]
+
+_REPLIES_KEPT = 32
 
 
 class Request(NamedTuple):
@@ -59,12 +62,16 @@ def run_generation(
     _check_outputs(file, output, latents)
     with _recipe_of(config) as recipe:
         if is_latent:
-            return _written(_generate_with_latents(recipe, wanted, request, latents), output)
-        from monet_ds.recipes.diffusion.replying import reply_to_file, reply_to_prompt
+            report = _generate_with_latents(recipe, wanted, request, latents)
+        else:
+            from monet_ds.recipes.diffusion.replying import reply_to_file, reply_to_prompt
 
-        if file:
-            return _written(reply_to_file(recipe, wanted, file.absolute()), output)
-        return _written(reply_to_prompt(recipe, wanted, prompt or "", suffix), output)
+            report = (
+                reply_to_file(recipe, wanted, file.absolute())
+                if file
+                else reply_to_prompt(recipe, wanted, prompt or "", suffix)
+            )
+        return _written(_noted_in_run(report, wanted, output), output)
 
 
 def _generate_with_latents(recipe: Any, wanted: Wanted, request: Request, latents: Path | None) -> Report:
@@ -85,7 +92,7 @@ def run_answer_scoring(config: RunConfig, wanted: Wanted, file: Path, output: Pa
     with _recipe_of(config) as recipe:
         module = "latent.decoding.reports" if isinstance(config, LatentRun) else "diffusion.replying"
         score_answers = pkgutil.resolve_name(f"monet_ds.recipes.{module}:score_answers")
-        return _written(score_answers(recipe, wanted, file.absolute()), output)
+        return _written(_noted_in_run(score_answers(recipe, wanted, file.absolute()), wanted, output), output)
 
 
 def run_likelihood(config: RunConfig, wanted: Wanted, split: Split | None, output: Path | None) -> Report:
@@ -121,6 +128,20 @@ def _check_outputs(source: Path | None, *outputs: Path | None) -> None:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         taken.append(path)
+
+
+def _noted_in_run(report: Report, wanted: Wanted, output: Path | None) -> Report:
+    """Its first replies go to the run's results, where `monet-ds report` finds them."""
+    folder = RunFolder(wanted.path)
+    if (
+        is_first_rank()
+        and folder.exists
+        and not (output and output.resolve().parent == folder.results.resolve())
+    ):
+        with suppress(TrainingError):  # someone else's run can be used too
+            kept = json.loads(as_json(report | {"rows": report["rows"][:_REPLIES_KEPT]}))
+            folder.write_report(folder.next_result("replies"), kept)
+    return report
 
 
 def _written(report: Report, output: Path | None) -> Report:

@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from monet_ds.progress import say
 
 FORMAT_VERSION = 1
 _ELSEWHERE = "Choose another output_dir, or remove it."
+_UNKNOWN_START = {"time": "", "ranks": "", "step": 0}
 
 
 class RunFolder:
@@ -38,6 +40,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.final = path / "final"
         self.logs = path / LOGS_FOLDER
+        self.results = path / "results"
         self.stop_file = path / "STOP"
         self.lines = 0
         """In the log."""
@@ -76,6 +79,13 @@ class RunFolder:
     def claim(self) -> None:
         self._lock.claim()
 
+    def is_in_use(self) -> bool:
+        return self._lock.is_taken()
+
+    def starts(self) -> list[dict[str, Any]]:
+        """The `time`, the `ranks` and the last `step` before each. The first release recorded none."""
+        return self._described().get("starts", []) if self.exists else []
+
     def release(self) -> None:
         self._lock.close()
 
@@ -88,7 +98,7 @@ class RunFolder:
         elif self.exists:
             raise UserError(f"A debug run would replace the run in {self.path}. Choose another output_dir.")
 
-    def start(self, config: RunConfig) -> str:
+    def start(self, config: RunConfig, ranks: int) -> str:
         """From step 1. Returns the run's id, which outlasts an attempt that saved nothing."""
         self.check_unfinished()
         run_id = (self._described().get("run_id") if self.exists else None) or secrets.token_hex(8)
@@ -96,10 +106,10 @@ class RunFolder:
             if self.metrics.exists():
                 earlier = self._set_aside()
                 say(f"An unfinished run has no checkpoint to continue from. Its log is now in {earlier}.")
-            self._describe(config, run_id)
+            self._describe(config, run_id, [_start(0, ranks)])
         return run_id
 
-    def resume(self, config: RunConfig, run_id: str, step: int, lines: int) -> None:
+    def resume(self, config: RunConfig, run_id: str, step: int, lines: int, ranks: int) -> None:
         """Cut the log back to the checkpoint's `lines`, so that each step is in it once."""
         with writing(f"to output_dir {self.path}"):
             if self.final.exists():
@@ -110,7 +120,7 @@ class RunFolder:
                     whole = [line for line in itertools.islice(log, lines) if line.endswith(b"\n")]
                     log.truncate(sum(map(len, whole)))
                 self.lines = len(whole)
-            self._describe(config, run_id)
+            self._describe(config, run_id, [*(self.starts() or [_UNKNOWN_START]), _start(step, ranks)])
 
     def log(self, record: Mapping[str, float | None]) -> None:
         with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
@@ -124,6 +134,11 @@ class RunFolder:
                 sync(self.metrics)
         return self.lines
 
+    def next_result(self, name: str) -> str:
+        """For `write_report`: `results/NAME-1.json`, or the first later number that is free."""
+        numbered = (f"{self.results.name}/{name}-{number}.json" for number in itertools.count(1))
+        return next(file for file in numbered if not (self.path / file).exists())
+
     def write_report(self, name: str, content: Mapping[str, Any]) -> Path:
         path = self.path / name
         with writing(path):
@@ -131,10 +146,13 @@ class RunFolder:
             write_json(path, {"version": FORMAT_VERSION, **content})
         return path
 
-    def _describe(self, config: RunConfig, run_id: str) -> None:
+    def _describe(self, config: RunConfig, run_id: str, starts: list[dict[str, Any]]) -> None:
         for leftover in self.checkpoints.glob(f"*{PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
-        write_json(self._manifest, {"version": FORMAT_VERSION, "run_id": run_id, "is_debug": config.debug})
+        write_json(
+            self._manifest,
+            {"version": FORMAT_VERSION, "run_id": run_id, "is_debug": config.debug, "starts": starts},
+        )
         # A permission holds for the command that gave it.
         checkpoint = config.checkpoint.model_copy(update={"allow_changes": False})
         write_text(self.config, dump_config(config.model_copy(update={"checkpoint": checkpoint})))
@@ -156,3 +174,7 @@ class RunFolder:
             if file.exists():
                 file.rename(folder / file.name)
         return folder
+
+
+def _start(step: int, ranks: int) -> dict[str, Any]:
+    return {"time": datetime.now().astimezone().isoformat(" ", "seconds"), "ranks": ranks, "step": step}

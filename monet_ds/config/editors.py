@@ -1,0 +1,92 @@
+"""Help with writing a config: a JSON Schema for editors, and comments that explain a file's keys."""
+
+import re
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from monet_ds.config.keys import NAME, keys_of, meaning_of, without_links
+from monet_ds.config.loader import keys_with_lines
+from monet_ds.config.pipeline import STAGES, STAGES_MEANING, Links
+from monet_ds.config.schema import RunConfig
+
+SCHEMA_FILE = "config.schema.json"
+_LINE_WIDTH = 110
+
+Json = dict[str, Any]
+
+
+class _Described(GenerateJsonSchema):
+    def model_schema(self, schema: Any) -> Json:
+        """Nothing in a section is required, since an override or a stage may supply it."""
+        described = super().model_schema(schema)
+        for name, each in described["properties"].items():
+            each["description"] = without_links(meaning_of(schema["cls"], name))
+        return {key: value for key, value in described.items() if key not in ("required", "description")}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def json_schema(recipes: Mapping[str, type[RunConfig]]) -> Json:
+    """For these recipes by name. Of any other it knows the keys that all have, and allows more."""
+    classes: list[type[BaseModel]] = [*recipes.values(), RunConfig, Links]
+    references, schema = models_json_schema(
+        [(each, "validation") for each in classes], schema_generator=_Described
+    )
+    *own, general, links = (
+        schema["$defs"][references[each, "validation"]["$ref"].rpartition("/")[2]] for each in classes
+    )
+    cases = []
+    for name, run in zip(recipes, own, strict=True):
+        stage = run | {"properties": run["properties"] | links["properties"]}
+        stages = {
+            "description": without_links(STAGES_MEANING),
+            "type": "object",
+            "additionalProperties": stage,
+        }
+        is_chosen = {"properties": {"recipe": {"const": name}}, "required": ["recipe"]}
+        cases.append({"if": is_chosen, "then": run | {"properties": run["properties"] | {STAGES: stages}}})
+    # A recipe may add keys to `data` too.
+    shared = general["properties"] | {
+        "data": {"type": "object", "description": general["properties"]["data"]["description"]}
+    }
+    shared["recipe"] = shared["recipe"] | {"examples": list(recipes)}
+    return {
+        "$schema": GenerateJsonSchema.schema_dialect,
+        "title": "A monet-ds run",
+        "type": "object",
+        "required": ["recipe"],
+        "properties": shared,
+        "allOf": cases,
+        **schema,
+    }
+
+
+def explained(text: str, schema: type[RunConfig]) -> str:
+    """Each key's first line gets a comment, unless it has one."""
+    meanings = {key.path: key.meaning for key in (*keys_of(schema), *keys_of(Links))} | {
+        (STAGES,): STAGES_MEANING
+    }
+    lines, done = text.split("\n"), set[int]()
+    for path, number in keys_with_lines(yaml.compose(text, yaml.SafeLoader)):
+        path = path[2:] if path[0] == STAGES and len(path) > 1 else path
+        named = (*path[:2], NAME, *path[3:])
+        meaning, line = meanings.pop(path, None) or meanings.pop(named, None), lines[number - 1]
+        if meaning and number not in done and "  # " not in line:
+            lines[number - 1] = _commented(line, without_links(meaning))
+        done.add(number)
+    return "\n".join([f"# yaml-language-server: $schema={SCHEMA_FILE}", *lines])
+
+
+def _commented(line: str, comment: str) -> str:
+    if len(beside := f"{line}  # {comment}") <= _LINE_WIDTH:
+        return beside
+    margin = re.sub(r"\S.*", "# ", line)
+    return "\n".join(
+        [*textwrap.wrap(comment, _LINE_WIDTH, initial_indent=margin, subsequent_indent=margin), line]
+    )

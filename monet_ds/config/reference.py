@@ -1,0 +1,71 @@
+"""Every key as a page of Markdown, which is docs/keys.md."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, get_args, get_origin
+
+from monet_ds.config.keys import NAME, Key, keys_of
+from monet_ds.config.pipeline import STAGES, STAGES_MEANING, Links
+from monet_ds.config.schema import RunConfig
+
+_HEAD = """# Config keys
+
+`make docs` writes this page from the types, as `monet-ds schema --markdown` prints it.
+[Configuration](configuration.md) says how to set the keys.
+"""
+
+
+def reference_page(recipes: Mapping[str, type[RunConfig]]) -> str:
+    shared = list(_listed(keys_of(RunConfig)))
+    parts = [
+        _HEAD,
+        "## Every recipe\n",
+        _table(key for key in shared if len(key.path) == 1 and not key.section),
+    ]
+    for head in (key for key in shared if len(key.path) == 1 and key.section):
+        own = (key for key in shared if key.path[0] == head.path[0] and key is not head)
+        parts += [f"### {head.path[0]}\n", f"{head.meaning}\n", _table(own)]
+    defaults = {key.path: _default(key) for key in shared}
+    for name, schema in recipes.items():
+        keys = _listed(keys_of(schema))
+        own = (
+            key
+            for key in keys
+            if key.path not in defaults or not (key.section or defaults[key.path] == _default(key))
+        )
+        parts += [f"## Recipe {name}\n", _table(own)]
+    return "\n".join([*parts, "## Stages\n", f"{STAGES_MEANING}\n", _table(keys_of(Links, (STAGES, NAME)))])
+
+
+def _listed(keys: Iterable[Key]) -> Iterator[Key]:
+    """The keys of a section that serves twice come only the first time."""
+    seen, repeated = set(), list[tuple[str, ...]]()
+    for key in keys:
+        if not any(key.path[: len(path)] == path for path in repeated):
+            yield key
+            if key.section and key.section in seen:
+                repeated.append(key.path)
+            seen.add(key.section)
+
+
+def _table(keys: Iterable[Key]) -> str:
+    rows = (f"| `{'.'.join(key.path)}` | {_default(key)} | {key.meaning}{_choices(key)} |\n" for key in keys)
+    return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
+
+
+def _default(key: Key) -> str:
+    if key.field.is_required():
+        return "required"
+    value = key.field.get_default(call_default_factory=True)
+    if value is None or value in ({}, []):
+        return "none"
+    if key.section:
+        return ""
+    return f"`{value}`" if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+
+
+def _choices(key: Key) -> str:
+    kinds: Any = (key.field.annotation, *get_args(key.field.annotation))
+    choices = [f"`{each}`" for kind in kinds if get_origin(kind) is Literal for each in get_args(kind)]
+    is_told = len(choices) < 2 or all(each in key.meaning for each in choices)
+    return "" if is_told else f" One of {', '.join(choices)}."

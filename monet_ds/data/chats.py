@@ -1,0 +1,124 @@
+"""Dialogues in the forms that people have them: OpenAI's messages, ShareGPT and Alpaca."""
+
+from typing import Any, Literal, NamedTuple
+
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
+
+Form = Literal["messages", "conversations", "instruction"]
+"""By the key that tells it."""
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+}
+_TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
+_TOOL_CALL = "a tool call"
+
+
+class Part(NamedTuple):
+    is_image: bool
+    value: str
+    """An image's is empty if the row lists its images elsewhere."""
+
+
+class Turn(NamedTuple):
+    role: str
+    parts: list[Part]
+    is_trained: bool = True
+
+    @property
+    def text(self) -> str:
+        return "".join(part.value for part in self.parts if not part.is_image)
+
+
+def form_of(row: Fields) -> Form | None:
+    """A table gives null for what a row lacks."""
+    forms: tuple[Form, ...] = ("messages", "conversations", "instruction")
+    return next((form for form in forms if row.get(form) is not None), None)
+
+
+def read_turns(row: Fields, form: Form) -> list[Turn]:
+    if form == "instruction":
+        turns = _alpaca_turns(row)
+    else:
+        turns = [_turn(each, f"message {number}") for number, each in enumerate(field(row, form, list), 1)]
+    has_own_system = form == "messages" or (turns and turns[0].role == "system")
+    return turns if has_own_system or not row.get("system") else [_said("system", row, "system"), *turns]
+
+
+def until_last_answer(turns: list[Turn], form: Form) -> list[Turn]:
+    """ShareGPT's dialogues were cut anywhere, so they may end on a question."""
+    answers = [place for place, turn in enumerate(turns) if place and turn.role == "assistant"]
+    if form != "conversations" and answers[-1:] != [len(turns) - 1]:
+        raise BrokenRow(
+            "the row has an 'instruction' but no 'output'"
+            if form == "instruction"
+            else "its messages must be a prompt followed by an answer with the role 'assistant'"
+        )
+    if not (trained := [place for place in answers if turns[place].is_trained]):
+        raise DroppedRow("no answer to train on")
+    return turns[: trained[-1] + 1]
+
+
+def _turn(message: Any, place: str) -> Turn:
+    is_sharegpt = (
+        isinstance(message, dict) and message.get("from") is not None and message.get("role") is None
+    )
+    speaker, key = ("from", "value") if is_sharegpt else ("role", "content")
+    role, content = field(message, speaker, str, place), message.get(key)
+    if role == "function_call" or (
+        content is None and (message.get("tool_calls") or message.get("function_call"))
+    ):
+        raise DroppedRow(_TOOL_CALL)
+    if role not in _ROLES:
+        raise BrokenRow(f"{place} has the role {role!r}, not one of system, user, assistant, tool")
+    if isinstance(content, list):
+        parts = [_part(each, f"part {number} of {place}") for number, each in enumerate(content, 1)]
+    else:
+        parts = [Part(False, field(message, key, str, place))]
+    return Turn(_ROLES[role], parts, message.get("weight") != 0)
+
+
+def _part(part: Any, place: str) -> Part:
+    kind = field(part, "type", str, place)
+    if kind in _TEXT_PARTS:
+        return Part(False, field(part, "text", str, place))
+    if kind not in _IMAGE_PARTS:
+        raise BrokenRow(f"{place} has the type {kind!r}, not 'text' or 'image'")
+    given = part.get("image") or part.get("image_url") or part.get("path") or part.get("url")
+    return Part(True, image_path(given, place) if given else "")
+
+
+def image_path(image: Any, place: str) -> str:
+    has_bytes = isinstance(image, dict) and image.get("bytes")
+    path = (image.get("path") or image.get("url")) if isinstance(image, dict) else image
+    if has_bytes or not isinstance(path, str) or path.startswith(("http://", "https://", "data:")):
+        raise BrokenRow(
+            f"{place} must name an image's file. Images inside rows, and on the web, are not read",
+            reason="an image that is no file",
+        )
+    return path.removeprefix("file://")
+
+
+def _alpaca_turns(row: Fields) -> list[Turn]:
+    turns = []
+    for number, pair in enumerate(field(row, "history", list) if row.get("history") else (), 1):
+        if not (isinstance(pair, list) and len(pair) == 2 and all(isinstance(each, str) for each in pair)):
+            raise BrokenRow(f"item {number} of 'history' must be a prompt and its answer, as two texts")
+        turns += [
+            Turn(role, [Part(False, text)]) for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    asked = (_said("user", row, key).text for key in ("instruction", "input") if row.get(key) is not None)
+    turns.append(Turn("user", [Part(False, "\n".join(filter(None, asked)))]))
+    return turns if row.get("output") is None else [*turns, _said("assistant", row, "output")]
+
+
+def _said(role: str, row: Fields, key: str) -> Turn:
+    return Turn(role, [Part(False, text_in(row, key))])
+
+
+def text_in(row: Fields, key: str) -> str:
+    """A spreadsheet's export turns the answer 42 into a number."""
+    return str(row[key]) if type(row.get(key)) in (int, float) else field(row, key, str)

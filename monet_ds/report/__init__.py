@@ -1,0 +1,1 @@
+"""`monet-ds report`: run folders as one page. It needs no torch."""

@@ -1,0 +1,125 @@
+"""The geometry of a chart: scales, ticks, and lines thinned to what a screen can show."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+WIDTH, HEIGHT = 420, 220
+LEFT, RIGHT, TOP, BOTTOM = 52, 408, 12, 194
+_MOST_POINTS, _MOST_DOTS = 300, 40
+_RANGE_FOR_A_LOG_SCALE = 100
+
+
+class Line(NamedTuple):
+    run: int
+    xs: Sequence[float]
+    ys: Sequence[float]
+    label: str = ""
+    """Of one that is drawn dashed."""
+
+
+class Mark(NamedTuple):
+    run: int
+    x: float
+    label: str
+    y: float | None = None
+    """Without it, the mark is a rule across the chart."""
+
+
+class _Point(NamedTuple):
+    x: float
+    mean: float
+    low: float
+    high: float
+
+
+class Scale(NamedTuple):
+    low: float
+    high: float
+    start: float
+    end: float
+    is_log: bool = False
+
+    def __call__(self, value: float) -> float:
+        value, low, high = (
+            math.log10(each) if self.is_log else each for each in (value, self.low, self.high)
+        )
+        return round(self.start + (self.end - self.start) * (value - low) / (high - low), 1)
+
+    def ticks(self, whole: bool = False) -> list[float]:
+        if self.is_log:
+            powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
+            return [10.0**power for power in powers[:: 1 + len(powers) // 7]]
+        rough = max((self.high - self.low) / 5, float(whole))
+        unit = 10.0 ** math.floor(math.log10(rough))
+        gap = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough * 0.999)
+        return [
+            gap * n for n in range(math.ceil(self.low / gap - 1e-9), math.floor(self.high / gap + 1e-9) + 1)
+        ]
+
+
+class Drawn(NamedTuple):
+    run: int
+    label: str
+    path: str
+    band: str
+    """Around a thinned line, from the least to the greatest value."""
+    dots: list[tuple[float, float]]
+    readings: list[tuple[float, str, str]]
+    """For the pointer: a place, and x and y as text."""
+
+
+@dataclass
+class Chart:
+    title: str
+    lines: list[Line]
+    marks: list[Mark] = field(default_factory=list)
+    x_name: str = "step"
+    x_range: tuple[float, float] | None = None
+    from_zero: bool = False
+
+    def __post_init__(self) -> None:
+        points = [_thinned(line) for line in self.lines]
+        every = [point for own in points for point in own]
+        first, last = self.x_range or (min(each.x for each in every), max(each.x for each in every))
+        self.x = Scale(first, last if last > first else first + 1, LEFT, RIGHT)
+        self.y = _y_scale(min(each.low for each in every), max(each.high for each in every), self.from_zero)
+        self.drawn = list(map(self._draw, self.lines, points))
+
+    def _draw(self, line: Line, points: Sequence[_Point]) -> Drawn:
+        places = [(self.x(each.x), self.y(each.mean)) for each in points]
+        edge = [*((each.x, each.high) for each in points), *((each.x, each.low) for each in reversed(points))]
+        return Drawn(
+            line.run,
+            line.label,
+            " ".join(f"{x},{y}" for x, y in places),
+            " ".join(f"{self.x(x)},{self.y(y)}" for x, y in edge) if len(points) < len(line.xs) else "",
+            places if len(places) <= _MOST_DOTS else [],
+            [(x, figure(each.x, 7), figure(each.mean)) for (x, _), each in zip(places, points, strict=True)],
+        )
+
+
+def figure(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def _thinned(line: Line) -> list[_Point]:
+    size, points = -(-len(line.xs) // _MOST_POINTS), []
+    for start in range(0, len(line.xs), size):
+        xs, ys = line.xs[start : start + size], line.ys[start : start + size]
+        low, high = min(ys), max(ys)
+        points.append(_Point(xs[len(xs) // 2], min(high, max(low, statistics.fmean(ys))), low, high))
+    return points
+
+
+def _y_scale(low: float, high: float, from_zero: bool) -> Scale:
+    if not from_zero and low > 0 and high > _RANGE_FOR_A_LOG_SCALE * low:
+        return Scale(low / 1.2, high * 1.2, BOTTOM, TOP, is_log=True)
+    low = min(0.0, low) if from_zero else low
+    is_flat = high - low <= 1e-6 * abs(high) or high - low < 1e-30
+    margin = (0.1 * abs(high) if abs(high) > 1e-30 else 1.0) if is_flat else 0.05 * (high - low)
+    return Scale(low if low == 0 else low - margin, high + margin, BOTTOM, TOP)

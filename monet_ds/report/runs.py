@@ -1,0 +1,125 @@
+"""Reading a run folder, which may be in use."""
+
+import json
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.filesize import decimal
+
+from monet_ds.config.loader import read_yaml
+from monet_ds.config.moved import RUN_FILE
+from monet_ds.errors import UserError
+from monet_ds.files import read_json_object
+from monet_ds.progress import side_progress
+from monet_ds.run_folder import RunFolder
+
+_LINES_BETWEEN_REPORTS = 4096
+
+
+class Series(NamedTuple):
+    steps: Sequence[float]
+    values: Sequence[float]
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    state: str
+    settings: dict[str, Any]
+    """By dotted key."""
+    starts: list[dict[str, Any]]
+    generations: list[dict[str, Any]]
+    series: dict[str, Series] = field(default_factory=dict)
+    unreadable_lines: int = 0
+
+    def last(self, key: str) -> float | None:
+        return self.series[key].values[-1] if key in self.series else None
+
+    @property
+    def step(self) -> int:
+        return int(max((each.steps[-1] for each in self.series.values()), default=0))
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
+    """A folder of runs, such as a pipeline's, stands for them all."""
+    folders = []
+    for path in (Path(os.path.normpath(each.absolute())) for each in paths):
+        inside = sorted(file.parent for file in path.glob(f"*/{RUN_FILE}")) if path.is_dir() else []
+        if (path / RUN_FILE).is_file():
+            folders.append(path)
+        elif inside:
+            folders += inside
+        else:
+            problem = "is not a run folder" if path.exists() else "does not exist"
+            raise UserError(f"{path} {problem}. Name the output_dir of a run that has started.")
+    return list(dict.fromkeys(folders))
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each is named by as much of its path as tells it from the others."""
+    for depth in range(1, max(len(each.parts) for each in folders) + 1):
+        names = [str(Path(*each.parts[-depth:])) for each in folders]
+        if len(set(names)) == len(folders) and "run" not in names:
+            break
+    return list(map(_read_run, names, folders))
+
+
+def _read_run(name: str, path: Path) -> Run:
+    folder = RunFolder(path)
+    state = "finished" if folder.final.exists() else "running" if folder.is_in_use() else "stopped"
+    settings = dict(_flattened(read_yaml(folder.config)[0])) if folder.config.is_file() else {}
+    run = Run(name, path, state, settings, folder.starts(), list(_generations(folder)))
+    if folder.metrics.is_file():
+        try:
+            _read_log(folder.metrics, run)
+        except OSError as error:
+            raise UserError(f"Cannot read {folder.metrics}: {error.strerror}.") from error
+    return run
+
+
+def _read_log(path: Path, run: Run) -> None:
+    series: dict[str, Any] = defaultdict(lambda: Series(array("d"), array("d")))
+    with path.open("rb") as log, side_progress("reading the log", path.stat().st_size, unit=decimal) as show:
+        for number, line in enumerate(log):
+            try:
+                record = json.loads(line)
+                step = float(int(record.pop("step")))
+            except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+                run.unreadable_lines += line.endswith(b"\n") and bool(
+                    line.strip()
+                )  # the last may be half-written
+                continue
+            for key, value in record.items():
+                if type(value) in (int, float) and abs(value) < math.inf:
+                    series[key].steps.append(step)
+                    series[key].values.append(value)
+            if number % _LINES_BETWEEN_REPORTS == 0:
+                show(log.tell())
+    run.series = dict(series)
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _generations(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    """The reports of `generate` and `eval --answers`, newest first."""
+    found = []
+    for path in folder.results.glob("*.json"):
+        with suppress(UserError, OSError):
+            report = read_json_object(path)
+            if "generate" in report and isinstance(report.get("rows"), list):
+                found.append((path.stat().st_mtime_ns, path.name, report))
+    return (report | {"name": name} for _, name, report in sorted(found, reverse=True))
