@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick test-cluster lint docs gpu-check bench bench-step bench-stages bench-trainer bench-plan bench-data bench-media bench-lengths
+.PHONY: setup demo test test-quick test-cluster lint docs gpu-check bench bench-step bench-stages bench-trainer bench-plan plan-table bench-data bench-media bench-lengths
 
 setup: $(INSTALLED)
 
@@ -53,6 +53,9 @@ bench-trainer: setup
 
 bench-plan: setup
 	$(BIN)/python -m monet_ds.benchmarks.plan $(ARGS)
+
+plan-table: setup
+	$(BIN)/python -m monet_ds.benchmarks.plan_table
 
 bench-data: setup
 	$(BIN)/python -m monet_ds.benchmarks.stream $(ARGS)

@@ -78,8 +78,9 @@ def checkpoint_choice(value: Any) -> str:
     return str(value)
 
 
+_Step = Annotated[str, Field(pattern="^[0-9]+$")]
 CheckpointChoice = Annotated[
-    str, BeforeValidator(checkpoint_choice, json_schema_input_type=Literal["best", "last"] | int)
+    str, BeforeValidator(checkpoint_choice, json_schema_input_type=Literal["best", "last"] | int | _Step)
 ]
 Steps = Annotated[list[PositiveInt], BeforeValidator(as_list, json_schema_input_type=list[int] | int | None)]
 LocalPath = Annotated[Path, BeforeValidator(absolute_path)]

@@ -102,7 +102,7 @@ def test_the_fakes_describe_the_real_results(backend):
 
 
 def test_each_positions_own_loss_is_traced_too():
-    arguments, (eager, traced) = problem(), random_tensor(2, 18).clone()
+    arguments, (eager, traced) = problem(), random_tensor(2, 18, seed=0).clone()
     masked_diffusion_loss(*arguments, token_losses=eager)
     torch.compile(masked_diffusion_loss, backend="aot_eager", fullgraph=True)(*arguments, token_losses=traced)
     assert traced.equal(eager) and eager[0] == 0

@@ -66,14 +66,12 @@ def test_a_dialogue_is_kept_as_typed_and_its_last_answer_trains(tmp_path, tiny_q
     said = [message["content"] for message in reader.parse(chat)[0].messages]
     assert said == ["Be brief.", f"{IMAGE}One", "Two", f"{IMAGE}And?{BOXED}", "Red"]
     layout = reader.decode(chat, None).student
-    assert reader.processor.tokenizer.decode(layout.token_ids[layout.is_supervised]).startswith(
-        "Red<|im_end|>"
-    )
+    assert reader.processor.tokenizer.decode(layout.token_ids[layout.is_supervised]) == "\nRed<|im_end|>\n"
     assert layout.is_question_image.equal(layout.is_image) and not identify_row(chat, reader)[1]
 
     questions = Questions(config, reader, tmp_path)
     asked = questions.outline(chat).layout.token_ids
-    assert asked.equal(layout.token_ids[~layout.is_supervised]) and right_answers(chat) == ["Red"]
+    assert asked[:-1].equal(layout.token_ids[~layout.is_supervised]) and right_answers(chat) == ["Red"]
     assert questions.words(chat) == "And?" + BOXED
 
 
