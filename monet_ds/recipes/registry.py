@@ -68,7 +68,7 @@ def _target(name: str) -> str:
     if name == DATA_ALONE:
         raise UserError(
             "recipe: media has data but no model, and serves the `monet-ds data` commands. To train on these "
-            "latents, name a recipe of your own as recipe=module:Class. docs/media.md has an example."
+            "latents, name a recipe of your own as recipe=module:Class. docs/media-recipe.md has an example."
         )
     if name in _CLASSES or ":" in name:
         return _CLASSES.get(name, name)

@@ -22,9 +22,9 @@ class Sample(NamedTuple):
     rng: np.random.Generator
 
 
-def draw_voices(latents: Latents, probability: float, rng: np.random.Generator) -> list[Tensor]:
+def draw_voices(latents: Latents, slots: int, probability: float, rng: np.random.Generator) -> list[Tensor]:
     """One for each slot: the speaker's vector, or else zeros."""
-    vectors = latents["speakers"].split(1) if "speakers" in latents else ()
+    vectors = latents["speakers"].expand(slots, -1).clone().split(1) if slots else ()
     return [vector if rng.random() < probability else torch.zeros_like(vector) for vector in vectors]
 
 

@@ -18,7 +18,7 @@ class Speech(NamedTuple):
     text: str
     slots: int
     spans: tuple[Span, ...]
-    """One for each slot, or none if the record gives no times."""
+    """One for each slot, one for all in read speech, or none if the record gives no times."""
 
 
 def read_speech(text: str, starts: Sequence[float], ends: Sequence[float], is_tts: bool) -> Speech:
@@ -26,7 +26,7 @@ def read_speech(text: str, starts: Sequence[float], ends: Sequence[float], is_tt
         text = f"{START}{text}{END}"
     slots = text.count(START) if END in text else 0
     if is_tts:  # one voice, whatever the times say
-        return Speech(text, slots, (_WHOLE_CLIP,) * slots)
+        return Speech(text, slots, (_WHOLE_CLIP,))
     if not (starts and ends):
         return Speech(text, slots, ())
     counts = text.count(START), text.count(END), len(starts), len(ends)
@@ -55,7 +55,7 @@ def _check_slots(speech: Speech) -> None:
             f"its text already holds {SPEAKER_SLOT}, the speaker's slot. Remove that",
             reason="a speaker slot in the text",
         )
-    if len(speech.spans) != speech.slots:
+    if speech.slots and not speech.spans:
         raise DroppedRow("speech markers but no times for the speakers")
     for start, end in speech.spans:
         if end <= start:

@@ -39,7 +39,7 @@ def opened(path: Path) -> Iterator[Any]:
         raise BrokenRow(f"{path} {problem}", reason="a missing file", about=path) from error
     except Damaged as problem:
         raise BrokenRow(f"{path} {problem}", reason="a damaged file", about=path) from problem
-    except (av.FFmpegError, OSError, ValueError) as error:
+    except (av.FFmpegError, OSError, ValueError, LookupError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BrokenRow(f"{path} cannot be read: {cause}", reason="an unreadable file", about=path) from error
 
@@ -55,6 +55,11 @@ def stated_length(container: Any, stream: Any) -> Fraction | None:
     if end := _MATROSKA_LENGTH.fullmatch(stream.metadata.get("DURATION", "")):
         return max(Fraction(0), 3600 * int(end[1]) + 60 * int(end[2]) + Fraction(end[3]) - start_of(stream))
     return None
+
+
+def whole_length(container: Any) -> float:
+    """Of its longest track, which is what most tools report."""
+    return 0.0 if container.format.name in _GUESSED_LENGTHS else (container.duration or 0) / av.time_base
 
 
 def counted_length(container: Any, stream: Any, enough: float) -> Fraction:
@@ -75,7 +80,8 @@ def frames_of(container: Any, stream: Any) -> Iterator[Any]:
     if stream.codec_context is None:
         raise Damaged("has a codec that this FFmpeg cannot decode")
     stream.codec_context.thread_count = 1  # the stream's workers are the parallelism
-    stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    if stream.type == "audio":  # a video's would also refuse the harmless loose ends of a cut
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}
     for packet in container.demux(stream):
         if packet.is_corrupt and container.format.name != "wav":  # as the last of one from a pipe is
             raise Damaged("is cut short or damaged")

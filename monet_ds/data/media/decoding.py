@@ -20,7 +20,7 @@ from monet_ds.data.media.video import Film, find_film, read_frames
 from monet_ds.data.rows import BrokenRow, DroppedRow
 
 _LONGEST_VOICE_SECONDS = 30
-# A record's duration is often rounded, or is that of a longer track of the file.
+# A record's duration is often rounded.
 _SLACK_SHARE, _SLACK_SECONDS = 0.1, 0.1
 _CLOCK_ERROR = Fraction(1, 1000)
 
@@ -83,16 +83,16 @@ class Decoder:
 
     def _cut(self, clip: Clip) -> _Cut:
         path, sound_path = (self.files(clip)[number] for number in (0, -1))
-        enough = clip.seconds + _slack(clip)
+        enough = clip.seconds + _slack(clip.seconds)
         if clip.modality == IMAGE:
             return self._picture("image", image_size(path, root_key="media.root"), 1)
         if clip.modality == AUDIO:
             track = find_sound(path, enough)
-            seconds = _usable(track.seconds, clip, path)
+            seconds = _usable(track, clip)
             return self._with_sound(_Cut(Shape()), clip, track, track.start, seconds, seconds)
 
         film, video = find_film(path, enough), self._codings["video"]
-        seconds = _usable(film.seconds, clip, path)
+        seconds = _usable(film, clip)
         frames = max(1, min(int(video.settings["frames"]), math.floor((seconds + _CLOCK_ERROR) * self._fps)))
         latent = latent_frames(frames, video.sizes["temporal_stride"])
         cut = self._picture("video", film.size, latent)._replace(film=film)
@@ -102,6 +102,8 @@ class Decoder:
         start, used = track.start if clip.sound_path else film.start, self._frames(latent) / self._fps
         if track.start >= start + used or track.start + track.seconds <= start:
             raise DroppedRow("no sound", files=[sound_path])
+        if clip.sound_path:  # without a duration of its own, only the pictures can tell that it was cut
+            _require_length(track, min(float(used), clip.sound_seconds or math.inf), "its record needs")
         return self._with_sound(cut, clip, track, start, used, seconds)
 
     def _picture(self, role: str, shown: Size, frames: int) -> _Cut:
@@ -120,20 +122,25 @@ class Decoder:
         return cut._replace(shape=cut.shape._replace(steps=steps), track=track, start=start, voices=voices)
 
 
-def _slack(clip: Clip) -> float:
-    return _SLACK_SHARE * clip.seconds + _SLACK_SECONDS
+def _slack(seconds: float) -> float:
+    return _SLACK_SHARE * seconds + _SLACK_SECONDS
 
 
-def _usable(seconds: Fraction, clip: Clip, path: Path) -> Fraction:
-    """The file's length, or the record's where the file is plainly longer."""
-    if abs(seconds - clip.seconds) <= _slack(clip):
-        return seconds
-    if seconds < clip.seconds:
+def _require_length(track: Track | Film, seconds: float, whose: str) -> None:
+    if (found := max(float(track.seconds), track.file_seconds)) < seconds - _slack(seconds):
         raise BrokenRow(
-            f"{path} lasts {float(seconds):.2f} s, but its record says {clip.seconds:g} s. Is it cut short?",
+            f"{track.path} lasts {found:.2f} s, but {whose} {seconds:g} s. It may be cut short",
             reason="a file shorter than its record",
-            about=path,
+            about=track.path,
         )
+
+
+def _usable(track: Track | Film, clip: Clip) -> Fraction:
+    """The track's length, or the record's where the track is plainly longer."""
+    _require_length(track, clip.seconds, "its record says")
+    if track.seconds <= clip.seconds + _slack(clip.seconds):
+        return track.seconds
+    path = track.path
     if clip.is_excerpt:
         raise BrokenRow(
             f"{path} is longer than its record's {clip.seconds:g} s, and media_start chooses no part "

@@ -15,7 +15,7 @@ from monet_ds.importing import import_named
 
 
 class _Encoder(Protocol):
-    """One thread calls `encode`, for one sample at a time, without gradients.
+    """`encode` gets one sample at a time, in a background thread and without gradients. It must not sample.
 
     An attribute `fingerprint`, if there is one, is text that changes whenever the latents would.
     """

@@ -42,7 +42,7 @@ class Supplier(Protocol):
         """Before `encode`, in the program's own thread."""
 
     def decode(self, clip: Clip) -> Any:
-        """Several threads call this at once."""
+        """Something with a `shape`, for `encode`. Several threads call this at once."""
 
     def encode(self, decoded: Any) -> Latents: ...
 

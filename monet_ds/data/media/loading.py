@@ -118,11 +118,14 @@ class _Pipeline:
         batch._seconds["decode"] += decoded.seconds["decode"]
         if decoded.value is None:
             return None
+        if self._loader.samples.bucket(batch.modality, decoded.value.shape) != batch.key[0]:
+            batch.failures[location] = f"{decoded.clip.path} has another shape than when it was indexed"
+            return None
         with timed(batch._seconds, "encode"):
             latents = noting_failure(partial(self._supplier.encode, decoded.value), location, batch.failures)
         if latents is None:
             return None
         speaker = self._loader.samples.settings.speaker
         own = np.random.default_rng([self._seed, Purpose.SPEAKERS, self._loader.noise, place])
-        voices = draw_voices(latents, speaker.probability, own) if speaker else []
+        voices = draw_voices(latents, decoded.clip.slots, speaker.probability, own) if speaker else []
         return Sample(decoded.clip.caption, latents, voices, source, location, rng)

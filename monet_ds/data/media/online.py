@@ -1,6 +1,7 @@
 """Latents from the files, through the encoders."""
 
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -22,6 +23,10 @@ from monet_ds.randomness import fixed_randomness
 
 if TYPE_CHECKING:
     from monet_ds.data.media.decoding import Decoded
+
+# Training's stream encodes ahead during an evaluation, and a VAE such as Wan's keeps state within a call.
+_turn = threading.Lock()
+os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
 
 
 class OnlineLatents:
@@ -70,7 +75,7 @@ class OnlineLatents:
     def encode(self, decoded: "Decoded") -> Latents:
         """Sample by sample, so that a latent does not depend on the rest of its batch."""
         shape, latents = decoded.shape, {}
-        with self._on_own_queue():
+        with _turn, self._on_own_queue():
             if decoded.pixels is not None:
                 pixels = self._placed(decoded.pixels).movedim(-1, 0).contiguous().float().div_(127.5).sub_(1)
                 latents["visual"] = self._run(decoded.role, pixels, shape.frames, shape.height, shape.width)

@@ -39,14 +39,19 @@ class Clip:
     seconds: float = 0.0
     sound_path: str | None = None
     """If the sound has a file of its own."""
+    sound_seconds: float | None = None
     spans: tuple[Span, ...] = ()
+    slots: int = 0
+    """For speakers. Each has its own span, or all share one."""
     is_excerpt: bool = False
     """The record says that it begins part-way through a recording."""
 
     @property
     def key(self) -> str:
-        """Of all that decides its latents. Captions, and where the files lie, may change."""
-        return digest(self.modality, self.path, self.seconds, self.sound_path, self.spans)
+        """Of all that decides its latents or its verdict. Captions, and where the files lie, may change."""
+        return digest(
+            self.modality, self.paths, self.seconds, self.sound_seconds, self.spans, self.is_excerpt
+        )
 
     @property
     def paths(self) -> list[str]:
@@ -75,16 +80,18 @@ def read_clip(fields: Fields, kind: str, number: int, settings: MediaSection) ->
 
     seconds = _seconds(field(entry, "duration", object, place), f"'duration' in {place}")
     _filter(modality, seconds, settings)
-    is_excerpt = bool(text.get("media_start"))
+    is_excerpt = bool(text.get("media_start") or entry.get("media_start"))
     if modality == VIDEO:
         return Clip(modality, caption, path, seconds, is_excerpt=is_excerpt)
 
     is_separate = modality == AV and settings.video and settings.video.separate_sound
-    sound_path = _sound_path(fields, slot) if is_separate else None
+    sound_path, sound_seconds = _separate_sound(fields, slot) if is_separate else (None, None)
     starts, ends = (_times(text, key, text_place) for key in ("speech_start", "speech_end"))
     speech = read_speech(caption, starts, ends, is_tts=kind == TTS)
     caption = rewrite(speech, settings.speaker is not None, settings.speech_tokens)
-    return Clip(modality, caption, path, seconds, sound_path, speech.spans, is_excerpt)
+    return Clip(
+        modality, caption, path, seconds, sound_path, sound_seconds, speech.spans, speech.slots, is_excerpt
+    )
 
 
 def _pairs(fields: Fields, kind: str) -> tuple[list[Any], str]:
@@ -119,14 +126,17 @@ def _path(entry: Any, place: str) -> str:
     return os.path.normpath(path) if ".." not in path else path
 
 
-def _sound_path(fields: Fields, slot: int) -> str:
+def _separate_sound(fields: Fields, slot: int) -> tuple[str, float | None]:
     if not fields.get("audio_info"):
         raise DroppedRow("no audio_info, which media.video.separate_sound needs")
     entries, place = field(fields, "audio_info", list), f"audio_info[{slot}]"
     if slot >= len(entries):
         raise BrokenRow(f"there is no {place}", reason="unequal lists")
     _require_valid(entries[slot], place)
-    return _path(entries[slot], place)
+    seconds = entries[slot].get("duration")
+    return _path(entries[slot], place), None if seconds is None else _seconds(
+        seconds, f"'duration' in {place}"
+    )
 
 
 def _seconds(value: Any, what: str) -> float:

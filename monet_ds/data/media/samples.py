@@ -58,8 +58,11 @@ class Samples:
     def measure(self, fields: Fields, kind: str, number: int) -> tuple[Measure, Any]:
         clip = self.clip(fields, kind, number)
         shape, files = self.supplier.measure(clip)
+        return Measure(shape.tokens, files), self.bucket(clip.modality, shape)
+
+    def bucket(self, modality: str, shape: Shape) -> list[Any]:
         aspect = shape.aspect if self.settings.aspect_buckets and shape.aspect else None
-        return Measure(shape.tokens, files), [aspect, self._length_bucket(clip.modality, shape)]
+        return [aspect, self._length_bucket(modality, shape)]
 
     def _length_bucket(self, modality: str, shape: Shape) -> int | None:
         count, audio, video = self._buckets.by_length, self.settings.audio, self.settings.video

@@ -9,13 +9,23 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-from monet_ds.data.media.containers import Damaged, counted_length, frames_of, opened, start_of, stated_length
+from monet_ds.data.media.containers import (
+    Damaged,
+    counted_length,
+    frames_of,
+    opened,
+    start_of,
+    stated_length,
+    whole_length,
+)
 from monet_ds.data.rows import DroppedRow
 
 # A lossy codec's header counts its padding.
 _SECONDS_OF_PADDING = 0.1
 # Fill gaps in the timestamps, which would shift all that follows, and keep a downmix within full scale.
 _RESAMPLING = {"async": "1", "rematrix_maxval": "1"}
+# In seconds. A recorder may drop a moment, but FLAC and Ogg have no way to leave one out.
+_LONGEST_GAPS = {"flac": 1e-4, "ogg": 0.1}
 
 
 class Track(NamedTuple):
@@ -23,6 +33,7 @@ class Track(NamedTuple):
     start: Fraction
     """On the file's clock, in seconds."""
     seconds: Fraction
+    file_seconds: float
 
 
 def find_sound(path: Path, enough: float) -> Track:
@@ -35,7 +46,7 @@ def find_sound(path: Path, enough: float) -> Track:
         seconds = stated_length(container, stream) or counted_length(container, stream, enough)
         if seconds <= 0:
             raise Damaged("has an empty sound track")
-        return Track(path, start_of(stream), seconds)
+        return Track(path, start_of(stream), seconds, whole_length(container))
 
 
 def read_sound(track: Track, start: Fraction, samples: int, rate: int, channels: int) -> np.ndarray:
@@ -63,8 +74,7 @@ def read_sound(track: Track, start: Fraction, samples: int, rate: int, channels:
 def _resampled(container: Any, rate: int) -> Iterator[np.ndarray]:
     """Mono stays mono, since FFmpeg would make it 3 dB quieter in stereo."""
     stream = container.streams.best("audio")
-    frames = frames_of(container, stream)
-    frames = _without_gaps(frames) if container.format.name == "flac" else frames
+    frames = _without_holes(frames_of(container, stream), _LONGEST_GAPS.get(container.format.name, 0.5))
     if (first := next(frames, None)) is None:
         raise Damaged("is cut short: it has no sound after its header")
     channels = min(2, first.layout.nb_channels)
@@ -76,11 +86,12 @@ def _resampled(container: Any, rate: int) -> Iterator[np.ndarray]:
             yield resampled.to_ndarray().reshape(-1, channels).T
 
 
-def _without_gaps(frames: Iterator[Any]) -> Iterator[Any]:
-    """FFmpeg skips the frames of a FLAC file that it cannot find the start of."""
-    expected = None
+def _without_holes(frames: Iterator[Any], longest: float) -> Iterator[Any]:
+    """FFmpeg silently skips what it cannot find the start of."""
+    end = None
     for frame in frames:
-        if None not in (expected, frame.pts) and frame.pts != expected:
-            raise Damaged(f"is damaged before {frame.time:.2f} s")
-        expected = ((frame.pts or 0) if expected is None else expected) + frame.samples
+        start = end or 0.0 if frame.time is None else frame.time
+        if end is not None and start - end > longest:
+            raise Damaged(f"is damaged: it has no sound from {end:.2f} to {start:.2f} s")
+        end = start + frame.samples / frame.sample_rate
         yield frame

@@ -14,7 +14,7 @@ from monet_ds.data.media.encoders import (
 )
 from monet_ds.data.media.latents import Latents, Shape
 from monet_ds.data.media.records import Clip
-from monet_ds.data.media.store import AGAIN, Entry, LatentStore
+from monet_ds.data.media.store import AGAIN, Encoded, Entry, LatentStore
 from monet_ds.data.reader import digest
 from monet_ds.data.rows import BrokenRow, DroppedRow
 from monet_ds.errors import UserError
@@ -55,14 +55,12 @@ class StoredLatents:
     def start(self) -> None:
         pass
 
-    def decode(self, clip: Clip) -> Latents:
-        latents = self._store.read(clip.key, self._entry(clip))
-        return {
-            part: each for part, each in latents.items() if part != "speakers" or "speaker" in self.codings
-        }
+    def decode(self, clip: Clip) -> Encoded:
+        entry = self._entry(clip)
+        return Encoded(self._store.read(clip.key, entry), entry.mark, entry.shape)
 
-    def encode(self, decoded: Latents) -> Latents:
-        return decoded
+    def encode(self, decoded: Encoded) -> Latents:
+        return decoded.latents
 
     def _entry(self, clip: Clip) -> Entry:
         if left_out := self._store.left_out.get(clip.key):

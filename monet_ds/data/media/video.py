@@ -10,7 +10,15 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from monet_ds.data.images import Size
-from monet_ds.data.media.containers import Damaged, counted_length, frames_of, opened, start_of, stated_length
+from monet_ds.data.media.containers import (
+    Damaged,
+    counted_length,
+    frames_of,
+    opened,
+    start_of,
+    stated_length,
+    whole_length,
+)
 
 
 class Turn(NamedTuple):
@@ -32,22 +40,25 @@ class Film(NamedTuple):
     start: Fraction
     """On the file's clock, in seconds."""
     seconds: Fraction
+    file_seconds: float
     size: Size
     """As shown: turned, and with square pixels."""
 
 
 def find_film(path: Path, enough: float) -> Film:
-    """Only a decoded frame tells of the turn."""
+    """Only a decoded frame tells of the turn, and where a file that was cut between key frames begins."""
     with opened(path) as container:
         stream = _picture_stream(container)
         if (first := next(frames_of(container, stream), None)) is None:
             raise Damaged("has no frame")
         width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
-        size, start = _turn_of(first).of_size((width, first.height)), start_of(stream)
-        if seconds := stated_length(container, stream):
-            return Film(path, start, seconds, size)
-    with opened(path) as container:
-        return Film(path, start, counted_length(container, _picture_stream(container), enough), size)
+        size, whole = _turn_of(first).of_size((width, first.height)), whole_length(container)
+        start = start_of(stream) if first.pts is None else first.pts * stream.time_base
+        lost, seconds = start - start_of(stream), stated_length(container, stream)
+    if not seconds:
+        with opened(path) as container:
+            seconds = counted_length(container, _picture_stream(container), enough + lost)
+    return Film(path, start, seconds - lost, whole, size)
 
 
 def read_frames(film: Film, count: int, fps: Fraction, size: Size) -> np.ndarray:

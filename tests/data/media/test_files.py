@@ -302,3 +302,65 @@ def test_only_the_part_that_is_used_is_decoded_and_held(tmp_path, monkeypatch, m
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert max(latest) < 2.5 and peaks[1] < 1.1 * peaks[0]
+
+
+def copy_from(source, path, start):
+    """As `ffmpeg -c copy -copyinkf` cuts: at any packet, key frame or not."""
+    with av.open(source) as old, av.open(path, "w") as new:
+        streams = [new.add_stream_from_template(stream) for stream in old.streams]
+        packets = sorted(
+            (each for each in old.demux() if each.dts is not None), key=lambda each: each.dts * each.time_base
+        )
+        for packet in (each for each in packets if each.dts * each.time_base >= start):
+            packet.stream = streams[packet.stream.index]
+            new.mux(packet)
+
+
+@pytest.mark.parametrize("ending", [".mp4", ".mkv", ".ts"])
+def test_a_clip_that_was_cut_between_key_frames_keeps_its_sound_in_place(tmp_path, ending):
+    sound = tone(4, 48_000, 440)
+    sound[:, : 2 * 48_000] = 0
+    write_video(whole := tmp_path / "whole.mp4", greys(np.arange(32) / 8, step=4), 8, sound, gop_size=12)
+    copy_from(whole, path := tmp_path / f"a{ending}", 0.5)
+    batch = batch_of(
+        tmp_path, AV, entry(path, 3.5), video={"encoder": Blocks(temporal_stride=1), "frames": 99}
+    )
+    shown = (levels_of(batch["video_latents"][0]).mean((1, 2, 3)) / 4).round().astype(int).tolist()
+    assert 8 <= shown[0] <= 12 and shown[-1] >= 30 and shown == list(range(shown[0], shown[-1] + 1))
+    onset = (np.abs(waveform_of(batch["audio_latents"][0])[0]) > 0.2).argmax() / 16_000
+    assert onset == pytest.approx(2 - shown[0] / 8, abs=0.03)
+
+
+def test_a_record_may_give_the_length_of_a_longer_track(tmp_path):
+    write_video(path := tmp_path / "a.mp4", greys(np.arange(9) / 8), 8, tone(3, 16_000, 440), 16_000)
+    assert batch_of(tmp_path, AV, entry(path, 3))["audio_seq_len"] == [29]
+
+
+def test_a_separate_sound_must_cover_the_frames_or_its_own_duration(tmp_path):
+    video, sound = video_file(tmp_path / "a.mp4", 17, pitch=None), noisy_file(path := tmp_path / "a.mp3")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 4])
+
+    def stream(info):
+        return stream_of(
+            tmp_path, AV, [record(AV, video, audio_info=[info])], media={"video": {"separate_sound": True}}
+        )
+
+    for info in (sound, {"data_path": "a.mp3"}):
+        with pytest.raises(UserError, match=r"a.mp3 lasts 0.\d+ s, but its record needs 2.125 s"):
+            stream(info)
+    assert next(iter(stream(sound | {"duration": 0.45})))["audio_seq_len"] == [54]
+
+
+@pytest.mark.parametrize("ending", [".opus", ".webm"])
+def test_a_stretch_that_the_demuxer_skips_is_not_filled_with_silence(tmp_path, ending):
+    with av.open(path := tmp_path / f"a{ending}", "w", options={"cluster_time_limit": "1000"}) as container:
+        stream = container.add_stream("libopus", 48_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tone(5, 48_000, 440).astype(np.float32), "fltp", "mono")
+        frame.sample_rate, frame.pts = 48_000, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert batch_of(tmp_path, AUDIO, entry(path, 4.9))["audio_seq_len"][0] in (125, 126)
+    content, start = bytearray(path.read_bytes()), path.stat().st_size * 43 // 100
+    content[start : start + 3000] = bytes(3000)
+    path.write_bytes(content)
+    with pytest.raises(UserError, match=f"{path} (is damaged|cannot be read)"):
+        batch_of(tmp_path, AUDIO, entry(path, 4.9))

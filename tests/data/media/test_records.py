@@ -84,7 +84,8 @@ def test_a_kept_caption_has_a_span_for_each_slot(kind, text, starts, ends):
     except (BrokenRow, DroppedRow):
         assert "<" in text or (starts and ends)
     else:
-        assert found.caption.count("<extra_id_2>") == len(found.spans)
+        assert found.caption.count("<extra_id_2>") == found.slots
+        assert len(found.spans) == (1 if kind == TTS else found.slots)
 
 
 @pytest.mark.parametrize(
@@ -241,3 +242,19 @@ def test_any_size_has_whole_strides_and_about_the_area_of_its_square(width, heig
     size = size_of(aspect_of((width, height)), 16 * units, stride)
     assert size == size_of(aspect_of((height, width)), 16 * units, stride)[::-1]
     assert size[0] % stride == size[1] % stride == 0 and 0.7 < math.prod(size) / (16 * units) ** 2 < 1.1
+
+
+def test_all_slots_of_read_speech_get_the_one_voice(tmp_path):
+    records = [record(AUDIO, *[sound_file(tmp_path / "a.wav", 1)] * 2, texts=["<S>a<E><S>b<E>", "<S>a"])]
+    (batch,) = stream_of(tmp_path, AUDIO, records, "read_tts", media=SPEAKERS)
+    assert [[each.tolist() for each in own] for own in batch["spk_embs"]] == [[[[440, 1]]] * 2, []]
+
+
+def test_a_key_follows_what_decides_the_latents_and_the_verdict():
+    plain = clip(TTS, "a").key
+    assert clip(TTS, "<S>b<E><S>c<E>").key == plain
+    assert (
+        clip(TTS, {"text": "a", "media_start": 2}).key
+        == clip(TTS, "a", FILE | {"media_start": 2}).key
+        != plain
+    )

@@ -231,3 +231,27 @@ def test_a_missing_extra_names_its_install_command(mix, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(UserError, match=r"needs av. Run: pip install 'monet-ds\[media\]'"):
         mix()
+
+
+def test_two_streams_never_call_an_encoder_at_once(tmp_path):
+    class Alone(Blocks):
+        busy = threading.Lock()
+
+        def encode(self, pixels):
+            assert self.busy.acquire(blocking=False)
+            threading.Event().wait(0.002)
+            self.busy.release()
+            return super().encode(pixels)
+
+    entry, media = image_file(tmp_path / "a.png", (32, 32)), {"video": {"encoder": Alone()}}
+    records = [record(IMAGE, entry, texts=[str(n)]) for n in range(40)]
+    stream = stream_of(tmp_path, IMAGE, records, media=media, holdout=0.5, batch_size=4, workers=2)
+    assert [len(list(stream.held_out())) for _ in itertools.islice(stream, 2)] == [5, 5]
+
+
+def test_a_file_that_changed_its_shape_in_place_does_not_enter_its_old_bucket(tmp_path):
+    entries = [image_file(tmp_path / f"{name}.png", (64, 32)) for name in "ab"]
+    stream = stream_of(tmp_path, IMAGE, [record(IMAGE, *entries)], media={"aspect_buckets": True})
+    image_file(tmp_path / "a.png", (32, 64))
+    (batch,) = stream
+    assert batch["captions"] == ["b.png"] and "a.png has another shape" in str(batch["failures"])
