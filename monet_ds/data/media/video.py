@@ -53,7 +53,8 @@ def find_film(path: Path, enough: float) -> Film:
             raise Damaged("has no frame")
         width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         size, whole = _turn_of(first).of_size((width, first.height)), whole_length(container)
-        start = start_of(stream) if first.pts is None else first.pts * stream.time_base
+        is_timed = first.pts is not None and container.format.name != "avi"  # whose times FFmpeg makes up
+        start = first.pts * stream.time_base if is_timed else start_of(stream)
         lost, seconds = start - start_of(stream), stated_length(container, stream)
     if not seconds:
         with opened(path) as container:

@@ -320,12 +320,12 @@ def copy_from(source, path, start):
 def test_a_clip_that_was_cut_between_key_frames_keeps_its_sound_in_place(tmp_path, ending):
     sound = tone(4, 48_000, 440)
     sound[:, : 2 * 48_000] = 0
-    write_video(whole := tmp_path / "whole.mp4", greys(np.arange(32) / 8, step=4), 8, sound, gop_size=12)
+    write_video(whole := tmp_path / "whole.mp4", greys(np.arange(32) / 8), 8, sound, gop_size=12)
     copy_from(whole, path := tmp_path / f"a{ending}", 0.5)
     batch = batch_of(
         tmp_path, AV, entry(path, 3.5), video={"encoder": Blocks(temporal_stride=1), "frames": 99}
     )
-    shown = (levels_of(batch["video_latents"][0]).mean((1, 2, 3)) / 4).round().astype(int).tolist()
+    shown = (levels_of(batch["video_latents"][0]).mean((1, 2, 3)) / 8).round().astype(int).tolist()
     assert 8 <= shown[0] <= 12 and shown[-1] >= 30 and shown == list(range(shown[0], shown[-1] + 1))
     onset = (np.abs(waveform_of(batch["audio_latents"][0])[0]) > 0.2).argmax() / 16_000
     assert onset == pytest.approx(2 - shown[0] / 8, abs=0.03)
