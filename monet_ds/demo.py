@@ -46,7 +46,9 @@ def _train(preset: str, folder: Path, kernels: str) -> Path:
     import torch
 
     config, ranks = write_preset(preset, folder), min(_RANKS, torch.cuda.device_count() or _RANKS)
-    command = local_command(ranks, ["train", str(config), f"kernels={kernels}"], os.environ)
+    command = local_command(
+        ranks, ["train", str(config), f"kernels={kernels}", "train.eval_every=5"], os.environ
+    )
     if code := subprocess.run(command.words, env=command.environment, check=False).returncode:
         raise TrainingError(f"Training {preset} ended with exit code {code}. Its message is above.")
     return folder / "run"

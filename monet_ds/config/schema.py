@@ -211,7 +211,7 @@ class RunConfig(Section):
     """A recipe subclasses this to add its own section."""
 
     version: Literal[1] = 1
-    """Of the config's format."""
+    """The version of the config's format."""
     recipe: str
     """What is trained: `latent`, `llada`, `flexmdm`, or [your own](recipes.md) as `module:Class`. `media` has
     [data alone](media.md)."""
@@ -231,7 +231,7 @@ class RunConfig(Section):
     """How it is sharded: `zero3`, `zero3_offload`, `zero2`, or the path of a [DeepSpeed
     JSON](configuration.md#your-own-deepspeed-json)."""
     deepspeed_overrides: dict[str, Any] = {}
-    """Merged into that JSON."""
+    """Merged into the DeepSpeed config."""
     kernels: Kernels = "auto"
     """Of the fused ops. `auto` is Triton on a GPU and PyTorch on a CPU, and `triton` on a CPU runs Triton's
     interpreter."""

@@ -46,7 +46,7 @@ def render(runs: Sequence[Run]) -> str:
         panels=panels_of(runs),
         frame=charts,
         settings=settings,
-        differences={key: own for key, own in settings.items() if any(each != own[0] for each in own)},
+        differences=_differences(runs, settings),
         generations=[(run, each) for run in runs for each in run.generations[:_MOST_GENERATIONS]],
         most_replies=_MOST_REPLIES,
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
@@ -54,6 +54,16 @@ def render(runs: Sequence[Run]) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _differences(runs: Sequence[Run], settings: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """Between recipes, only in the keys that all have."""
+    is_one_recipe = len(set(map(str, settings.get("recipe", ())))) < 2
+    return {
+        key: own
+        for key, own in settings.items()
+        if any(each != own[0] for each in own) and (is_one_recipe or all(key in run.settings for run in runs))
+    }
 
 
 def _as_figure(value: Any, digits: int = 4) -> str:

@@ -30,7 +30,7 @@ def demo(tmp_path_factory):
 def test_the_demo_learns_and_says_where_the_results_are(demo, preset):
     out, printed = demo
     run_folder = out / preset / "run"
-    before, after = read_metrics(run_folder, "eval/loss")
+    before, *_, after = read_metrics(run_folder, "eval/loss")
     assert after < 0.5 * before
     assert f"{preset}: held-out loss {before:.4f} -> {after:.4f}\n  results in {run_folder}" in printed
     assert list((run_folder / "final").glob("*.safetensors"))
@@ -107,5 +107,5 @@ def test_eval_prints_only_json(demo):
     run_folder = demo[0] / "tiny-latent" / "run"
     result = subprocess.run([BIN / "monet-ds", "eval", run_folder, "--json"], capture_output=True, check=True)
     assert json.loads(result.stdout)["eval/loss"] == pytest.approx(
-        read_metrics(run_folder, "eval/loss")[-1], rel=1e-5
+        min(read_metrics(run_folder, "eval/loss")), rel=1e-5
     )

@@ -87,6 +87,12 @@ def _reply(recipe: DiffusionRecipe, wanted: Wanted, questions: Sequence[Question
             reader.tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in pieces
         )
 
+    def asked(fields: Fields) -> str:
+        try:
+            return reader.rows.last_words(fields)
+        except BrokenRow:  # it is tokenised
+            return reader.tokenizer.decode(reader.prompt(fields).prefix)
+
     def reply(numbers: list[int]) -> list[Draft]:
         prompts = [reader.prompt(questions[number].fields) for number in numbers]
         rngs = [np.random.default_rng([config.seed, number]) for number in numbers]
@@ -103,9 +109,7 @@ def _reply(recipe: DiffusionRecipe, wanted: Wanted, questions: Sequence[Question
     rows = [
         {
             **question.identity(),
-            "prompt": reader.tokenizer.decode(
-                reader.prompt(question.fields).prefix, skip_special_tokens=True
-            ),
+            "prompt": asked(question.fields),
             "text": (text := spell(draft)),
             "answer": _final_answer(text),
             "tokens": len(draft.token_ids),

@@ -90,7 +90,18 @@ class TextRows:
         return Example(prompt + answer, len(prompt))
 
     def prompt_tokens(self, row: Fields) -> list[int]:
-        """To be continued. A dialogue's last answer is left out."""
+        """To be continued."""
+        history = self._history(row)
+        if self.has_template:
+            return self.text.encode(self.text.render(history, open_answer=True))
+        return self.bos + self.text.encode(history[0]["content"])
+
+    def last_words(self, row: Fields) -> str:
+        """Of its prompt, without the template."""
+        return self.text.tokenizer.decode(self.text.encode(self._history(row)[-1]["content"]))
+
+    def _history(self, row: Fields) -> list[Message]:
+        """A dialogue's last answer is left out."""
         if form := self.chat_form(row):
             history = self._messages(self._chat(row, form))
         elif (column := self._data.prompt_column) in row:
@@ -103,9 +114,7 @@ class TextRows:
             history.pop()
         if not history:
             raise BrokenRow("its messages hold no prompt")
-        if self.has_template:
-            return self.text.encode(self.text.render(history, open_answer=True))
-        return self.bos + self.text.encode(history[0]["content"])
+        return history
 
     def column(self, row: Fields, key: str) -> str:
         name = getattr(self._data, key)
