@@ -166,7 +166,8 @@ def train_reference(model, config, batch_loss, group_of, after_step=lambda: None
 
 def assert_matches(run_folder, final_model, expected):
     for key, values in expected.metrics.items():
-        assert read_metrics(run_folder, key) == pytest.approx(values, rel=TOLERANCE), key
+        near = [None if value is None else pytest.approx(value, rel=TOLERANCE) for value in values]
+        assert read_metrics(run_folder, key) == near, key
     final = weights_of(final_model)
     assert final.keys() == expected.final.keys()
     # The change of each tensor, which is a far sharper test than its value.
