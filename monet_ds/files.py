@@ -56,6 +56,18 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON object that this project stored."""
+    content = read_json_object(path)
+    if content.get("version") != version:
+        raise unknown_version(path, content.get("version"))
+    return content
+
+
+def unknown_version(path: Path, version: object) -> UserError:
+    return UserError(f"{path} has version {version}, unknown to this release. Upgrade monet-ds.")
+
+
 @contextmanager
 def writing(what: Path | str) -> Iterator[None]:
     """Report a failed write, such as to a full disk, with its place."""

@@ -17,7 +17,7 @@ from monet_ds.errors import UserError
 from monet_ds.files import (
     PARTIAL,
     nearest_folder,
-    read_json_object,
+    read_versioned,
     sync,
     unused_name,
     write_json,
@@ -158,13 +158,7 @@ class RunFolder:
         write_text(self.config, dump_config(config.model_copy(update={"checkpoint": checkpoint})))
 
     def _described(self) -> dict[str, Any]:
-        content = read_json_object(self._manifest)
-        if content.get("version") != FORMAT_VERSION:
-            raise UserError(
-                f"{self._manifest} has version {content.get('version')}, unknown to this release. "
-                "Upgrade monet-ds."
-            )
-        return content
+        return read_versioned(self._manifest, FORMAT_VERSION)
 
     def _set_aside(self) -> Path:
         candidates = (self.path / f"attempt-{number}" for number in itertools.count(1))

@@ -103,3 +103,11 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         are_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if are_sections else value
     return result
+
+
+def by_dotted_key(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_section = isinstance(value, dict) and value
+        flat |= by_dotted_key(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat

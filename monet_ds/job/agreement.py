@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from monet_ds import distributed
+from monet_ds.config.fields import by_dotted_key
 from monet_ds.errors import UserError
 from monet_ds.files import nearest_folder
 from monet_ds.job.hostfile import is_this_node, read_hostfile
@@ -58,7 +59,7 @@ def check_same(meeting: Meeting, settings: Mapping[str, Any]) -> None:
     if len(meeting.members) == 1:
         return
     device = "a GPU" if torch.cuda.is_available() else "a CPU"
-    own = json.loads(json.dumps({**installed_versions(), "the device": device, **dict(_flat(settings))}))
+    own = json.loads(json.dumps({**installed_versions(), "the device": device, **by_dotted_key(settings)}))
     if meeting.rank == 0:
         meeting.store.set("description", json.dumps(own))
     first = json.loads(meeting.store.get("description"))
@@ -71,11 +72,6 @@ def check_same(meeting: Meeting, settings: Mapping[str, Any]) -> None:
         heading = f"The setup of {meeting.name([meeting.rank])} is not that of {meeting.name([0])}:"
         remedy = "Give all nodes the same Python environment, config and command."
         raise UserError("\n  ".join([heading, *differences]) + f"\n{remedy}")
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def check_shared(meeting: Meeting, folder: Path) -> None:

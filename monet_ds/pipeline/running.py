@@ -11,7 +11,7 @@ from monet_ds.cluster.launcher import Launcher, Request
 from monet_ds.config.pipeline import Pipeline
 from monet_ds.environment import prepare_process
 from monet_ds.errors import UserError
-from monet_ds.files import read_json_object, write_json, writing
+from monet_ds.files import read_json_object, read_versioned, write_json, writing
 from monet_ds.progress import say
 
 if TYPE_CHECKING:
@@ -90,4 +90,4 @@ class PipelineRun:
 
 
 def _submitted(file: Path) -> list[str]:
-    return list(map(str, read_json_object(file).get("jobs", []))) if file.is_file() else []
+    return list(map(str, read_versioned(file, FORMAT_VERSION).get("jobs", []))) if file.is_file() else []

@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 
 def answers_report(config: RunConfig) -> Path:
-    return config.run_dir / "results" / "answers.json"
+    return RunFolder(config.run_dir).results / "answers.json"
 
 
 def remaining_steps(pipeline: Pipeline, ranks: int, queued: bool) -> list[Step]:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from monet_ds.errors import UserError
-from monet_ds.files import read_json_object, write_json, writing
+from monet_ds.files import read_versioned, write_json, writing
 
 FORMAT_VERSION = 1
 
@@ -23,7 +22,4 @@ def read_settings(recipe: str, folder: Path) -> dict[str, Any]:
     """A model from elsewhere, or of another recipe, has none."""
     if not (file := settings_file(recipe, folder)).is_file():
         return {}
-    content = read_json_object(file)
-    if (version := content.pop("version", None)) != FORMAT_VERSION:
-        raise UserError(f"{file} has version {version}, unknown to this release. Upgrade monet-ds.")
-    return content
+    return {key: value for key, value in read_versioned(file, FORMAT_VERSION).items() if key != "version"}

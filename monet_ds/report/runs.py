@@ -5,7 +5,7 @@ import math
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
+from monet_ds.config.fields import by_dotted_key
 from monet_ds.config.loader import read_yaml
 from monet_ds.config.moved import RUN_FILE
 from monet_ds.errors import UserError
@@ -75,7 +76,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 def _read_run(name: str, path: Path) -> Run:
     folder = RunFolder(path)
     state = "finished" if folder.final.exists() else "running" if folder.is_in_use() else "stopped"
-    settings = dict(_flattened(read_yaml(folder.config)[0])) if folder.config.is_file() else {}
+    settings = by_dotted_key(read_yaml(folder.config)[0]) if folder.config.is_file() else {}
     run = Run(name, path, state, settings, folder.starts(), list(_generations(folder)))
     if folder.metrics.is_file():
         try:
@@ -93,9 +94,8 @@ def _read_log(path: Path, run: Run) -> None:
                 record = json.loads(line)
                 step = float(int(record.pop("step")))
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-                run.unreadable_lines += line.endswith(b"\n") and bool(
-                    line.strip()
-                )  # the last may be half-written
+                is_whole = line.endswith(b"\n")  # the last may be half-written
+                run.unreadable_lines += is_whole and not line.isspace()
                 continue
             for key, value in record.items():
                 if type(value) in (int, float) and abs(value) < math.inf:
@@ -104,14 +104,6 @@ def _read_log(path: Path, run: Run) -> None:
             if number % _LINES_BETWEEN_REPORTS == 0:
                 show(log.tell())
     run.series = dict(series)
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _generations(folder: RunFolder) -> Iterator[dict[str, Any]]:

@@ -24,8 +24,8 @@ from monet_ds.data.shards import checksum
 from monet_ds.errors import TrainingError, UserError
 from monet_ds.files import (
     PARTIAL,
-    read_json_object,
     read_text,
+    read_versioned,
     share_like_folder,
     staged,
     write_json,
@@ -82,13 +82,8 @@ class LatentStore:
         self.folder, path = folder, folder / MANIFEST_FILE
         if not path.is_file():
             raise UserError(f"{folder} holds no stored latents. `monet-ds data encode` writes them.")
-        content = read_json_object(path)
-        if content.get("version") != FORMAT_VERSION:
-            raise UserError(
-                f"{path} has version {content.get('version')}, unknown to this release. Upgrade monet-ds."
-            )
         try:
-            self.manifest = Manifest.model_validate(content)
+            self.manifest = Manifest.model_validate(read_versioned(path, FORMAT_VERSION))
         except ValidationError as error:
             raise UserError(f"{path} is not that of stored latents. Name another folder.") from error
         self._table = MappedArray(folder / self.manifest.table)

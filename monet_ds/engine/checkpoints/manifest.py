@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from monet_ds.config.schema import Precision
 from monet_ds.config.stored_runs import MANIFEST_FILE
 from monet_ds.errors import UserError
-from monet_ds.files import write_text
+from monet_ds.files import unknown_version, write_text
 
 DEEPSPEED_FOLDER = "deepspeed"
 PRETRAINED_FOLDER = "pretrained"
@@ -102,9 +102,7 @@ class Saved(NamedTuple):
         except ValidationError as error:
             first = error.errors()[0]
             if first["loc"] == ("version",) and isinstance(first["input"], int):
-                raise UserError(
-                    f"{path} has version {first['input']}, unknown to this release. Upgrade monet-ds."
-                ) from error
+                raise unknown_version(path, first["input"]) from error
             raise Damaged(f"{MANIFEST_FILE} is not valid ({first['msg']})") from error
 
     def write(self) -> None:

@@ -17,7 +17,7 @@ from monet_ds import distributed
 from monet_ds.data.reader import digest
 from monet_ds.data.shards import checksum
 from monet_ds.errors import TrainingError, UserError
-from monet_ds.files import PARTIAL, read_json_object, staged, write_json, writing
+from monet_ds.files import PARTIAL, read_versioned, staged, write_json, writing
 from monet_ds.models.weights import write_file
 from monet_ds.recipes.latent.cache.identity import CacheIdentity
 
@@ -126,12 +126,7 @@ class TeacherCache:
 
     def _check_manifest(self) -> str:
         """Returns the stamp that ties shards to it."""
-        content = read_json_object(self._manifest)
-        if content.get("version") != FORMAT_VERSION:
-            raise UserError(
-                f"{self._manifest} has version {content.get('version')}, unknown to this release. Upgrade "
-                "monet-ds."
-            )
+        content = read_versioned(self._manifest, FORMAT_VERSION)
         try:
             changes = self.identity.changes_since(CacheIdentity.model_validate(content))
         except ValidationError as error:
