@@ -25,6 +25,7 @@ jobs:
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends \
             iproute2 openssh-server openssh-client pdsh munge slurmctld slurmd slurm-client shellcheck
+      - run: google-chrome --version  # the runner's own; without a browser the report's tests would be skipped
       - run: make lint
       - run: make test
       - run: sudo env "PATH=$PATH:/usr/sbin" make test-cluster

@@ -36,8 +36,11 @@ def _latents(value: Any, info: ValidationInfo) -> str:
     return str(value if value in ("auto", "online") else absolute_path(value, info))
 
 
+_Encoder = Annotated[Any, BeforeValidator(_encoder, json_schema_input_type=str | None)]
+
+
 class EncoderSection(Section):
-    encoder: Annotated[Any, BeforeValidator(_encoder, json_schema_input_type=str | None)] = None
+    encoder: _Encoder = None
     """A folder or Hub name of a VAE, or an [encoder of your own](media.md#encoders) as `module:Class`."""
     options: dict[str, Any] = {}
     """The arguments of such a class."""
@@ -87,6 +90,8 @@ class VideoSection(ImageSection):
 
 
 class SpeakerSection(EncoderSection):
+    encoder: _Encoder = None
+    """The [speaker encoder](media.md#captions-and-speakers), as `module:Class`."""
     probability: float = Field(default=0.9, ge=0, le=1)
     """The chance that a speaker's vector is real, and not zeros."""
 

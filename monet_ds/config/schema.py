@@ -44,8 +44,8 @@ class LoraSection(Section):
     targets: Names = Field(default=["all-linear"], min_length=1)
     """Endings of the names of the layers that get adapters. `all-linear` leaves out the head, `lm_head`."""
     also_train: Names = []
-    """Endings of the names of layers that train whole beside the adapters, such as `norm` or `lm_head`. PEFT
-    calls them `modules_to_save`."""
+    """Endings of the names of modules that train whole beside the adapters, such as `input_layernorm` or
+    `lm_head`. PEFT calls them `modules_to_save`."""
 
 
 class TrainSection(Section):

@@ -1,5 +1,7 @@
 """Dialogues in the forms that people have them: OpenAI's messages, ShareGPT and Alpaca."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
@@ -21,6 +23,8 @@ class Part(NamedTuple):
     is_image: bool
     value: str
     """An image's is empty if the row lists its images elsewhere."""
+    place: int | None = None
+    """In that list, if the part says."""
 
 
 class Turn(NamedTuple):
@@ -33,10 +37,15 @@ class Turn(NamedTuple):
         return "".join(part.value for part in self.parts if not part.is_image)
 
 
+def given(row: Fields, key: str) -> Any:
+    """A table gives null for what a row lacks, and pandas gives NaN."""
+    value = row.get(key)
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 def form_of(row: Fields) -> Form | None:
-    """A table gives null for what a row lacks."""
     forms: tuple[Form, ...] = ("messages", "conversations", "instruction")
-    return next((form for form in forms if row.get(form) is not None), None)
+    return next((form for form in forms if given(row, form) is not None), None)
 
 
 def read_turns(row: Fields, form: Form) -> list[Turn]:
@@ -45,7 +54,15 @@ def read_turns(row: Fields, form: Form) -> list[Turn]:
     else:
         turns = [_turn(each, f"message {number}") for number, each in enumerate(field(row, form, list), 1)]
     has_own_system = form == "messages" or (turns and turns[0].role == "system")
-    return turns if has_own_system or not row.get("system") else [_said("system", row, "system"), *turns]
+    return turns if has_own_system or not given(row, "system") else [_said("system", row, "system"), *turns]
+
+
+def attached(row: Fields, turns: Sequence[Turn], kinds: Sequence[str]) -> str | None:
+    """The first of `kinds`, such as "video", of which the row brings files."""
+    for kind in kinds:
+        if given(row, f"{kind}s") or (given(row, kind) and any(f"<{kind}>" in turn.text for turn in turns)):
+            return kind
+    return None
 
 
 def until_last_answer(turns: list[Turn], form: Form) -> list[Turn]:
@@ -62,6 +79,13 @@ def until_last_answer(turns: list[Turn], form: Form) -> list[Turn]:
     return turns[: trained[-1] + 1]
 
 
+def until_expected_answer(turns: list[Turn], form: Form) -> list[Turn]:
+    """For scoring a reply, which is to the last question. No earlier answer may stand in."""
+    if form == "conversations" and turns and turns[-1].role != "assistant":
+        raise DroppedRow("no answer to the last question")
+    return until_last_answer([turn._replace(is_trained=True) for turn in turns], form)
+
+
 def _turn(message: Any, place: str) -> Turn:
     is_sharegpt = (
         isinstance(message, dict) and message.get("from") is not None and message.get("role") is None
@@ -69,7 +93,7 @@ def _turn(message: Any, place: str) -> Turn:
     speaker, key = ("from", "value") if is_sharegpt else ("role", "content")
     role, content = field(message, speaker, str, place), message.get(key)
     if role == "function_call" or (
-        content is None and (message.get("tool_calls") or message.get("function_call"))
+        not content and (message.get("tool_calls") or message.get("function_call"))
     ):
         raise DroppedRow(_TOOL_CALL)
     if role not in _ROLES:
@@ -87,8 +111,9 @@ def _part(part: Any, place: str) -> Part:
         return Part(False, field(part, "text", str, place))
     if kind not in _IMAGE_PARTS:
         raise BrokenRow(f"{place} has the type {kind!r}, not 'text' or 'image'")
-    given = part.get("image") or part.get("image_url") or part.get("path") or part.get("url")
-    return Part(True, image_path(given, place) if given else "")
+    if named := part.get("image") or part.get("image_url") or part.get("path") or part.get("url"):
+        return Part(True, image_path(named, place))
+    return Part(True, "", None if part.get("index") is None else field(part, "index", int, place))
 
 
 def image_path(image: Any, place: str) -> str:
@@ -104,15 +129,15 @@ def image_path(image: Any, place: str) -> str:
 
 def _alpaca_turns(row: Fields) -> list[Turn]:
     turns = []
-    for number, pair in enumerate(field(row, "history", list) if row.get("history") else (), 1):
+    for number, pair in enumerate(field(row, "history", list) if given(row, "history") else (), 1):
         if not (isinstance(pair, list) and len(pair) == 2 and all(isinstance(each, str) for each in pair)):
             raise BrokenRow(f"item {number} of 'history' must be a prompt and its answer, as two texts")
         turns += [
             Turn(role, [Part(False, text)]) for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
-    asked = (_said("user", row, key).text for key in ("instruction", "input") if row.get(key) is not None)
+    asked = (_said("user", row, key).text for key in ("instruction", "input") if given(row, key) is not None)
     turns.append(Turn("user", [Part(False, "\n".join(filter(None, asked)))]))
-    return turns if row.get("output") is None else [*turns, _said("assistant", row, "output")]
+    return turns if given(row, "output") is None else [*turns, _said("assistant", row, "output")]
 
 
 def _said(role: str, row: Fields, key: str) -> Turn:
@@ -121,4 +146,4 @@ def _said(role: str, row: Fields, key: str) -> Turn:
 
 def text_in(row: Fields, key: str) -> str:
     """A spreadsheet's export turns the answer 42 into a number."""
-    return str(row[key]) if type(row.get(key)) in (int, float) else field(row, key, str)
+    return str(row[key]) if type(given(row, key)) in (int, float) else field(row, key, str)

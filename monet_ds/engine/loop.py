@@ -131,7 +131,8 @@ class Trainer:
         if self._steps_above_max_loss == _STEPS_OF_DIVERGENCE:
             raise TrainingError(
                 f"The loss has been above train.max_loss = {limit:g} for {_STEPS_OF_DIVERGENCE} steps, and "
-                f"is {loss:.4g} at step {self.state.step}. Lower optimizer.lr, or raise that limit."
+                f"is {loss:.4g} at step {self.state.step}. Raise that limit, or lower optimizer.lr, "
+                "which needs checkpoint.allow_changes=true."
             )
 
     def _note_skip(self, outcome: Outcome) -> None:
@@ -141,7 +142,7 @@ class Trainer:
         if self.state.skipped_in_a_row > limit:
             raise TrainingError(
                 f"{outcome.problem}, which makes more than train.max_skipped_steps = {limit} such steps in a "
-                f"row. Lower optimizer.lr, or look at its rows: {rows}."
+                f"row. Lower optimizer.lr, with checkpoint.allow_changes=true, or look at its rows: {rows}."
             )
         say(f"{outcome.problem}, so its update is skipped. Rows: {rows}.")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from monet_ds import distributed
+from monet_ds.config.adapters import apart_from_base
 from monet_ds.config.schema import RunConfig
 from monet_ds.config.stored_runs import MANIFEST_FILE, Wanted
 from monet_ds.engine.checkpoints import store
@@ -16,6 +17,7 @@ from monet_ds.engine.weights import opened_on_first_rank
 from monet_ds.errors import UserError
 from monet_ds.files import read_json_object
 from monet_ds.models.checkpoint import Checkpoint
+from monet_ds.models.lora import PEFT_PREFIX
 from monet_ds.models.weights import ADAPTER_FILE, TORCH_FILE, Weight, open_torch_weights, open_weights
 from monet_ds.progress import say
 from monet_ds.run_folder import RunFolder
@@ -87,7 +89,22 @@ def _open(path: Path, choice: str, ema: bool, final_is_ema: bool) -> Source:
     path = run.final if is_run else path
     if ema != final_is_ema:
         raise UserError(f"{path} holds {'no' if ema else 'only the'} EMA, and there is no checkpoint.")
-    return Source(path, opened_on_first_rank(lambda: _open_files(path)), ema)
+    return Source(path, opened_on_first_rank(lambda: _marking_whole_layers(path, _open_files(path))), ema)
+
+
+def _marking_whole_layers(path: Path, stored: dict[str, Weight]) -> dict[str, Weight]:
+    """What an adapter has trained whole loses PEFT's prefix, and so loads as a model's weights do."""
+    described = _adapter_config_of(path)
+    adapter = read_json_object(described) if described.is_file() else {}
+    parts = [f".{each}." for each in apart_from_base(adapter)]
+    return {
+        name.removeprefix(PEFT_PREFIX) if any(part in name for part in parts) else name: weight
+        for name, weight in stored.items()
+    }
+
+
+def _adapter_config_of(path: Path) -> Path:
+    return (path.parent if path.name == ADAPTER_FILE else path) / "adapter_config.json"
 
 
 def _open_files(path: Path) -> dict[str, Weight]:
@@ -113,7 +130,7 @@ def _check_lora(config: RunConfig, path: Path, stored: Mapping[str, Any] | None)
 
 
 def _check_adapter(config: RunConfig, recipe: Recipe, path: Path) -> None:
-    described = (path.parent if path.name == ADAPTER_FILE else path) / "adapter_config.json"
+    described = _adapter_config_of(path)
     if not described.is_file():
         return
     adapter = read_json_object(described)

@@ -71,6 +71,21 @@ class Skeleton:
             self._stored_names = {rename(name): name for name in checkpoint.tensors}
             self._check_against_stored()
 
+    @property
+    def is_tied(self) -> bool:
+        return self._token_tables[0] is self._token_tables[1]
+
+    def untie(self) -> None:
+        """Before `load`. The head becomes a copy of the embedding."""
+        model, embedding = self.model, self._token_tables[0]
+        name = next(name for name, each in model.named_parameters() if each is embedding)
+        head = model.get_output_embeddings()
+        head.weight = self._token_tables[1] = nn.Parameter(torch.empty_like(embedding))
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        if self.checkpoint.has_weights:
+            own = next(name for name, each in model.named_parameters() if each is head.weight)
+            self._stored_names[own] = self._stored_names[name]
+
     def load(self, placement: Placement) -> Any:
         """Fill the model, unless it is to stay on the meta device."""
         # By parameter, since adapters will change the names.

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 from peft import LoraConfig, inject_adapter_in_model
@@ -38,11 +39,14 @@ def resolve_layers(
         known = endings | {ALL_LINEAR} if key == "targets" else endings
         raise UserError(f"lora.{key}: '{ending}' names no trainable {kind}. {suggestion(ending, known)}")
 
-    whole = {
-        name for each in settings.also_train for name in ending_in("also_train", each, list(layers), "layer")
-    }
+    def with_parents(name: str) -> list[str]:
+        return list(accumulate(name.split("."), "{}.{}".format))
+
+    modules = list({each: None for name in layers for each in with_parents(name)})
+    named = {name for each in settings.also_train for name in ending_in("also_train", each, modules, "layer")}
+    whole = {name for name in layers if not named.isdisjoint(with_parents(name))}
     linear = [name for name, module in layers.items() if isinstance(module, nn.Linear)]
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
     chosen = {
         target: [name for name in linear if layers[name] is not head and name not in whole]
         if target == ALL_LINEAR
@@ -51,24 +55,20 @@ def resolve_layers(
     }
     if both := whole.intersection(name for names in chosen.values() for name in names):
         raise UserError(f"lora.targets and lora.also_train both name {min(both)}. Keep it in one of them.")
-    if head.weight is embedding.weight and any(layers[name] in (head, embedding) for name in whole):
-        raise UserError(
-            "lora.also_train names the embedding or the head, but they are tied, and PEFT would untie them. "
-            "Add lm_head to lora.targets instead. The rows of new tokens train in any case."
-        )
     return chosen, sorted(whole)
 
 
-def describe_targets(hits: Mapping[str, Sequence[str]]) -> list[str]:
-    lines = []
-    for target, names in hits.items():
+def describe_layers(hits: Mapping[str, Sequence[str]], whole: Sequence[str]) -> list[str]:
+    def by_kind(names: Sequence[str]) -> str:
         kinds = Counter(name.rpartition(".")[2] for name in names)
-        parts = (
+        return ", ".join(
             f"{count} x {kind}" + " (the vocabulary head)" * (kind == "lm_head")
             for kind, count in kinds.items()
         )
-        lines.append(f"  {target}: {', '.join(parts)}")
-    return [f"lora.targets hit {len(set().union(*hits.values()))} layers:", *lines] if hits else []
+
+    lines = [f"lora.targets hit {len(set().union(*hits.values()))} layers:"] if hits else []
+    lines += [f"  {target}: {by_kind(names)}" for target, names in hits.items()]
+    return [*lines, f"lora.also_train hit {by_kind(whole)}"] if whole else lines
 
 
 def attach_adapters(

@@ -26,11 +26,18 @@ def rename_for(root: nn.Module, model: TrainableModel, stored: Mapping[str, Weig
     tables = model.token_tables()
     places |= {f"{name}.{TOKEN_ROWS}": rows.rows for name, (_, rows) in tables.items()}
 
+    is_adapter = any(name.startswith(PEFT_PREFIX) for name in stored)
+    tied = model.head.weight if model.plan.skeleton.is_tied else False
     renamed, rows_of_tables, sources = {}, {}, dict[str, str]()
     for name, weight in stored.items():
         if (other := sources.setdefault(plain(name), name)) != name:
             raise UserError(f"The stored {other} and {name} are the same weight. Keep one of them.")
         place = places.get(plain(name))
+        if is_adapter and not name.startswith(PEFT_PREFIX) and place is tied:
+            raise UserError(
+                f"The adapter has its own {name}, but the base's embedding and head are tied. Merge it with "
+                "PEFT, save the result untied, and name that as model.path."
+            )
         holds_only_rows = False
         for layer, rows in tables.values():
             if place is layer.weight and weight.shape[0] > int(rows.ids.max()):

@@ -44,6 +44,13 @@ class TrainingPlan:
         self.trains_head = skeleton.model.get_output_embeddings() in whole
         """Beside the adapters."""
         self.trains_embedding = skeleton.model.get_input_embeddings() in whole
+        if skeleton.is_tied and (self.trains_head or self.trains_embedding):
+            if config.mode != "test":
+                raise UserError(
+                    "lora.also_train names the embedding or the head, but they are tied, and PEFT would "
+                    "untie them. Add lm_head to lora.targets instead. New tokens' rows train in any case."
+                )
+            skeleton.untie()
         self.lora_layers = sorted({name for names in self.lora_hits.values() for name in names})
         if config.lora and skeleton.new_tokens:
             self.group_names.append("new_tokens")

@@ -13,7 +13,7 @@ from monet_ds import distributed
 from monet_ds.engine.recipe import Recipe
 from monet_ds.engine.weights import match_weights
 from monet_ds.models.loading import Placement
-from monet_ds.models.lora import describe_targets
+from monet_ds.models.lora import describe_layers
 from monet_ds.models.names import rename_for
 from monet_ds.models.options import unused_options
 from monet_ds.models.saving import Saver
@@ -32,7 +32,8 @@ class PretrainedRecipe(Recipe):
 
     @property
     def start_notes(self) -> Sequence[str]:  # type: ignore[override]
-        return [*describe_targets(self.plan.lora_hits), *unused_options(self.config, distributed.device())]
+        layers = describe_layers(self.plan.lora_hits, self.plan.whole_layers)
+        return [*layers, *unused_options(self.config, distributed.device())]
 
     def gather_units(self, model: Any) -> Sequence[nn.Module]:
         return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

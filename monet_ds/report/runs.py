@@ -1,11 +1,10 @@
 """Reading a run folder, which may be in use."""
 
 import json
-import math
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +21,8 @@ from monet_ds.progress import side_progress
 from monet_ds.run_folder import RunFolder
 
 _LINES_BETWEEN_REPORTS = 4096
+_DEEPEST_RUN = 2
+_LARGEST_DRAWN = 1e300
 
 
 class Series(NamedTuple):
@@ -45,6 +46,12 @@ class Run:
         return self.series[key].values[-1] if key in self.series else None
 
     @property
+    def tokens(self) -> float | None:
+        """Unknown, unless the log has counted them from the first step."""
+        counts = self.series.get("data/tokens")
+        return sum(counts.values) if counts and counts.steps[0] == 1 else None
+
+    @property
     def step(self) -> int:
         return int(max((each.steps[-1] for each in self.series.values()), default=0))
 
@@ -53,11 +60,9 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     """A folder of runs, such as a pipeline's, stands for them all."""
     folders = []
     for path in (Path(os.path.normpath(each.absolute())) for each in paths):
-        inside = sorted(file.parent for file in path.glob(f"*/{RUN_FILE}")) if path.is_dir() else []
-        if (path / RUN_FILE).is_file():
-            folders.append(path)
-        elif inside:
-            folders += inside
+        by_depth = (sorted(path.glob("*/" * depth + RUN_FILE)) for depth in range(_DEEPEST_RUN + 1))
+        if files := path.is_dir() and next(filter(None, by_depth), None):
+            folders += [file.parent for file in files]
         else:
             problem = "is not a run folder" if path.exists() else "does not exist"
             raise UserError(f"{path} {problem}. Name the output_dir of a run that has started.")
@@ -77,7 +82,7 @@ def _read_run(name: str, path: Path) -> Run:
     folder = RunFolder(path)
     state = "finished" if folder.final.exists() else "running" if folder.is_in_use() else "stopped"
     settings = by_dotted_key(read_yaml(folder.config)[0]) if folder.config.is_file() else {}
-    run = Run(name, path, state, settings, folder.starts(), list(_generations(folder)))
+    run = Run(name, path, state, settings, folder.starts(), _generations(folder))
     if folder.metrics.is_file():
         try:
             _read_log(folder.metrics, run)
@@ -98,7 +103,7 @@ def _read_log(path: Path, run: Run) -> None:
                 run.unreadable_lines += is_whole and not line.isspace()
                 continue
             for key, value in record.items():
-                if type(value) in (int, float) and abs(value) < math.inf:
+                if type(value) in (int, float) and abs(value) < _LARGEST_DRAWN:
                     series[key].steps.append(step)
                     series[key].values.append(value)
             if number % _LINES_BETWEEN_REPORTS == 0:
@@ -106,12 +111,14 @@ def _read_log(path: Path, run: Run) -> None:
     run.series = dict(series)
 
 
-def _generations(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    """The reports of `generate` and `eval --answers`, newest first."""
+def _generations(folder: RunFolder) -> list[dict[str, Any]]:
+    """The reports of `generate` and `eval --answers`: newest first, but a scored one leads."""
     found = []
     for path in folder.results.glob("*.json"):
         with suppress(UserError, OSError):
             report = read_json_object(path)
             if "generate" in report and isinstance(report.get("rows"), list):
                 found.append((path.stat().st_mtime_ns, path.name, report))
-    return (report | {"name": name} for _, name, report in sorted(found, reverse=True))
+    reports = [report | {"name": name} for _, name, report in sorted(found, reverse=True)]
+    scored = next((report for report in reports if "metrics" in report), None)
+    return sorted(reports, key=lambda report: report is not scored)

@@ -64,6 +64,23 @@ def test_runs_are_named_by_what_tells_them_apart(write_run, tmp_path):
     assert [run.name for run in read_runs(folders[:2])] == ["x/a/run", "y/a/run"]
     assert [run.name for run in read_runs(folders[:1])] == ["a/run"]
     assert [run.name for run in read_runs(find_runs([tmp_path / "stages", folders[2]]))] == ["one", "two"]
+    assert find_runs([tmp_path / "x"]) == folders[:1]
+
+
+def test_tokens_are_totalled_only_if_all_were_counted(write_run):
+    counted = [{"step": step, "data/tokens": 5, "train/loss": (-1) ** step * 1e308} for step in (1, 2)]
+    folders = [write_run("all", counted), write_run("some", [{"step": 1}, counted[1]])]
+    assert [run.tokens for run in read_runs(folders)] == [10, None]
+    assert write_report(folders[:1], None).is_file()
+
+
+def test_later_prompts_do_not_push_scored_replies_off_the_page(write_run):
+    (results := write_run("a", []) / "results").mkdir()
+    for number in range(5):
+        scores = {"metrics": {"accuracy": 0.5}} if number < 2 else {}
+        (results / f"{number}.json").write_text(json.dumps({"generate": {}, "rows": [], **scores}))
+    (run,) = read_runs([results.parent])
+    assert [each["name"][0] for each in run.generations] == list("14320")
 
 
 def test_mistakes_are_named_and_overwrite_nothing(write_run, tmp_path):

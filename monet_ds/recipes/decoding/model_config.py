@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from monet_ds.config.adapters import apart_from_base, is_token_table
 from monet_ds.config.fields import is_hub_model, merged
 from monet_ds.config.loader import FindSchema, build_config
 from monet_ds.config.moved import RUN_FILE
@@ -69,15 +70,12 @@ def _settings_of(path: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {"model": {"path": source}}
     if (path / _ADAPTER_CONFIG).is_file():
         adapter = read_json_object(path / _ADAPTER_CONFIG)
-        lora = {
-            "rank": "r",
-            "alpha": "lora_alpha",
-            "targets": "target_modules",
-            "also_train": "modules_to_save",
-        }
+        lora = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
+        # These would be tied in some bases. Other layers simply replace the base's.
+        tables = list(filter(is_token_table, apart_from_base(adapter)))
         settings = {
             "model": {"path": adapter.get("base_model_name_or_path")},
-            "lora": {key: adapter.get(name) for key, name in lora.items()},
+            "lora": {key: adapter.get(name) for key, name in lora.items()} | {"also_train": tables},
             "pretrained": {"path": source},
         }
     else:

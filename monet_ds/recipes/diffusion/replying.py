@@ -7,6 +7,7 @@ import numpy as np
 
 from monet_ds import activity
 from monet_ds.config.stored_runs import Wanted
+from monet_ds.data import chats
 from monet_ds.data.index.judging import Rule
 from monet_ds.data.reader import digest
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure
@@ -53,20 +54,27 @@ def score_answers(recipe: DiffusionRecipe, wanted: Wanted, file: Path) -> Report
 
 
 def read_prompts(recipe: DiffusionRecipe, file: Path, needs_answers: bool) -> tuple[list[Question], int]:
+    def as_asked(fields: Fields) -> Fields:
+        """`generate` asks a row's own prompt, even beside an instruction or a conversation."""
+        if needs_answers or chats.given(fields, "prompt") is None or recipe.reader.rows.names_columns:
+            return fields
+        return fields | {"instruction": None, "conversations": None}
+
     def measure(fields: Fields) -> Measure:
         if needs_answers:
             _right_answers(recipe, fields)
-        return Measure(sum(map(len, recipe.reader.prompt(fields))))
+        return Measure(sum(map(len, recipe.reader.prompt(as_asked(fields)))))
 
     rule = Rule(measure, digest(recipe.reader.fingerprint, "prompts", needs_answers), None)
-    return read_questions(recipe.config.data, file, rule)
+    questions, left_out = read_questions(recipe.config.data, file, rule)
+    return [each._replace(fields=as_asked(each.fields)) for each in questions], left_out
 
 
 def _right_answers(recipe: DiffusionRecipe, fields: Fields) -> list[str]:
     column, rows = recipe.config.data.answer_column, recipe.reader.rows
-    given = fields.get(column)
-    if given is None and rows.chat_form(fields):
-        given = rows.turns(fields)[-1].answer
+    given = chats.given(fields, column)
+    if given is None and (form := rows.chat_form(fields)):
+        given = rows.expected_answer(fields, form)
     need = f"an '{column}' that is text, a number or a list of them"
     return list(map(_final_answer, listed_answers(given, need)))
 

@@ -23,7 +23,7 @@ class Example(NamedTuple):
         return slice(self.prompt_length, len(self.token_ids) - self.suffix_length)
 
 
-class Turn(NamedTuple):
+class Exchange(NamedTuple):
     history: list[Message]
     answer: str
 
@@ -34,7 +34,7 @@ class TextRows:
         self.text, self._mask_id = TextEncoder(tokenizer), mask_id
         # Columns that the user has named win over a `messages` column that the rows also carry.
         keys = {"prompt_column", "answer_column"}
-        self._names_columns = bool(self._data.model_dump(include=keys, exclude_defaults=True))
+        self.names_columns = bool(self._data.model_dump(include=keys, exclude_defaults=True))
         # LLaDA's tokenizer and Qwen's add nothing; Llama's starts every text with BOS.
         wrapped = tokenizer.encode("a")
         self.bos: list[int] = wrapped[:1] if wrapped[:1] == [tokenizer.bos_token_id] else []
@@ -42,8 +42,12 @@ class TextRows:
         self.has_template = self._settings.has_prompts and self._settings.chat_template
 
     def chat_form(self, row: Fields) -> chats.Form | None:
-        form = None if self._names_columns else chats.form_of(row)
-        has_columns = "prompt" in row and ("answer" in row or "output" not in row)
+        form = None if self.names_columns else chats.form_of(row)
+        has_prompt, has_answer, has_own_answer = (
+            chats.given(row, key) is not None
+            for key in ("prompt", "answer", "output" if form == "instruction" else "conversations")
+        )
+        has_columns = has_prompt and (has_answer or not has_own_answer)
         return form if form == "messages" or (self._settings.has_prompts and not has_columns) else None
 
     def document_text(self, row: Fields) -> str:
@@ -58,27 +62,34 @@ class TextRows:
             raise BrokenRow(f"its input_ids hold the mask token, {self._mask_id}")
         return token_ids
 
-    def turns(self, row: Fields) -> list[Turn]:
+    def turns(self, row: Fields) -> list[Exchange]:
         """Those that a draw may train on. The row's last answer is the last of them."""
         if form := self.chat_form(row):
             said = chats.until_last_answer(self._chat(row, form), form)
             messages, first = self._messages(said), 1 if self._settings.turns == "random" else len(said) - 1
             turns = [
-                Turn(messages[:place], messages[place]["content"])
+                Exchange(messages[:place], messages[place]["content"])
                 for place in range(first, len(said))
                 if said[place].role == "assistant" and said[place].is_trained
             ]
         else:
-            turns = [Turn(self._question(row), self.column(row, "answer_column"))]
+            turns = [Exchange(self._question(row), self.column(row, "answer_column"))]
         if not turns[-1].answer.strip():
             raise DroppedRow("an empty answer")
         return [turn for turn in turns if turn.answer.strip()]
 
-    def draw_turn(self, row: Fields, rng: np.random.Generator) -> Turn:
+    def expected_answer(self, row: Fields, form: chats.Form) -> str:
+        """To the prompt that `prompt_tokens` gives."""
+        answer = self._messages(chats.until_expected_answer(self._chat(row, form), form))[-1]["content"]
+        if not answer.strip():
+            raise DroppedRow("an empty answer")
+        return answer
+
+    def draw_turn(self, row: Fields, rng: np.random.Generator) -> Exchange:
         turns = self.turns(row)
         return turns[int(rng.integers(len(turns))) if len(turns) > 1 else 0]
 
-    def exchange(self, turn: Turn) -> Example:
+    def exchange(self, turn: Exchange) -> Example:
         """Under a template, the answer includes the token that ends its turn."""
         if self.has_template:
             prompt, answer = map(self.text.encode, self.text.render_exchange(*turn))
@@ -138,8 +149,11 @@ class TextRows:
         if not (self.has_template or is_one_exchange):
             cause = "chat_template is false" if self._settings.has_prompts else "objective uses none"
             raise BrokenRow(f"a row of messages needs a template, but {self._section}.{cause}")
-        if any(part.is_image for turn in turns for part in turn.parts):
+        kind = chats.attached(row, turns, ("image", "video", "audio"))
+        if kind == "image" or any(part.is_image for turn in turns for part in turn.parts):
             raise BrokenRow("its messages hold an image, which only recipe: latent reads")
+        if kind:
+            raise BrokenRow(f"its messages come with {kind}, but this recipe reads only text")
         return turns
 
     def _messages(self, turns: list[chats.Turn]) -> list[Message]:

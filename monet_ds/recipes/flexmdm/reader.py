@@ -8,7 +8,7 @@ from monet_ds.data.reader import Role, Seat, Span
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, field
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.recipes.diffusion.reader import DiffusionReader, Prompt
-from monet_ds.recipes.diffusion.texts import Example, Turn
+from monet_ds.recipes.diffusion.texts import Example, Exchange
 from monet_ds.recipes.flexmdm.batch import FlexBatch, Layout, collate
 from monet_ds.recipes.flexmdm.config import FlexRun
 from monet_ds.recipes.flexmdm.interpolant import NoisedRow, noise, time_of
@@ -119,7 +119,7 @@ class FlexReader(DiffusionReader):
             end -= 1
         return token_ids[:end]
 
-    def _exchange(self, turn: Turn) -> Example:
+    def _exchange(self, turn: Exchange) -> Example:
         token_ids, prompt_length, _ = self.rows.exchange(turn)
         return self._checked(Example(self._without_last_pads(token_ids), prompt_length))
 

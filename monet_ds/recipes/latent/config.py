@@ -87,7 +87,7 @@ class LatentSection(Section):
     size: PositiveInt = 8
     """Latents in a block (K)."""
     observation_weight: NonNegativeFloat = 4.0
-    """The weight of tokens inside observation tags. The default is by stage."""
+    """The weight of tokens inside observation tags, Monet's gamma. The default is by stage."""
     only_observations: bool = False
     """Cross-entropy covers observations alone."""
     require_observations: bool = False
@@ -109,7 +109,8 @@ class LatentSection(Section):
     alignment: Alignment = "pooled"
     """[What is aligned](latent.md#alignment) with the teacher. The default is by stage."""
     alignment_weight: NonNegativeFloat = 4.0
-    """The alignment's weight in the loss. At 0 no teacher is needed. The default is by stage."""
+    """The alignment's weight in the loss: Monet's alpha times lambda in stage 2, and its beta in stage 3.
+    At 0 no teacher is needed. The default is by stage."""
     alignment_layers: Layers = "all"
     """Which layers' states are aligned."""
     alignment_gradient: Literal["latents", "full"] = "latents"

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from monet_ds.data.chats import Part, until_last_answer
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, field
 from monet_ds.data.text import Message
 from monet_ds.recipes.latent import tokens
@@ -27,11 +28,6 @@ class Dialogue:
     """The question's images, then the auxiliary ones."""
     question_images: int
     has_observation: bool = False
-
-
-class _Item(NamedTuple):
-    is_image: bool
-    value: str
 
 
 def parse_dialogue(row: Fields, literal: Callable[[str], str], plain: bool = False) -> Dialogue:
@@ -63,7 +59,7 @@ def parse_dialogue(row: Fields, literal: Callable[[str], str], plain: bool = Fal
 def turns_of(row: Fields) -> list[dict[str, Any]]:
     """Of a row to train on, in Monet's format."""
     if is_chat(row):
-        return as_monet_turns(row, is_answered=True)
+        return as_monet_turns(row, until_last_answer)
     if (roles := turn_roles(row)) not in (["system", "user", "assistant"], ["user", "assistant"]):
         raise BrokenRow(f"its turns must be system (optional), user and assistant, got {roles}")
     return row["data"]
@@ -100,24 +96,24 @@ def words_of(turn: dict[str, Any]) -> str:
     return _OBSERVATION_TAG.sub("", "".join(item.value for item in _items(turn) if not item.is_image))
 
 
-def _items(turn: dict[str, Any]) -> list[_Item]:
+def _items(turn: dict[str, Any]) -> list[Part]:
     if isinstance(turn.get("content"), str):
-        return [_Item(False, turn["content"])]
+        return [Part(False, turn["content"])]
     items = []
     for number, item in enumerate(field(turn, "content", list, f"the {turn['role']} turn"), 1):
         within = f"item {number} of the {turn['role']} turn"
         kind = field(item, "type", str, within)
         if kind not in ("text", "image"):
             raise BrokenRow(f"{within} has the type {kind!r}, not 'text' or 'image'")
-        items.append(_Item(kind == "image", field(item, kind, str, within)))
+        items.append(Part(kind == "image", field(item, kind, str, within)))
     return items
 
 
-def _images(items: Sequence[_Item]) -> list[str]:
+def _images(items: Sequence[Part]) -> list[str]:
     return [item.value for item in items if item.is_image]
 
 
-def _write_question(items: Sequence[_Item], literal: Callable[[str], str], as_typed: bool) -> str:
+def _write_question(items: Sequence[Part], literal: Callable[[str], str], as_typed: bool) -> str:
     images = _images(items)
     keeps_request = as_typed or any(subset in path for path in images[:1] for subset in _SUBSETS_THAT_KEEP_IT)
     # Images stand at the placeholders where the text has any, and otherwise where they are listed.
@@ -131,7 +127,7 @@ def _write_question(items: Sequence[_Item], literal: Callable[[str], str], as_ty
     return _IMAGE.join(map(literal, pieces))
 
 
-def _answer_pieces(items: Sequence[_Item]) -> list[str]:
+def _answer_pieces(items: Sequence[Part]) -> list[str]:
     """The text around the placeholders."""
     text, seen_image = "", False
     for before, item in zip([None, *items], items, strict=False):

@@ -14,9 +14,10 @@ from monet_ds.models.loading import Placement
 from monet_ds.models.qwen_vl import qwen_vl_skeleton
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.models.weights import Weight
+from monet_ds.progress import say
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
 from monet_ds.recipes.latent.cache.identity import identify_cache
-from monet_ds.recipes.latent.cache.rows import estimate_bytes, require_complete
+from monet_ds.recipes.latent.cache.rows import estimate_bytes, evenly_spaced_rows, require_complete
 from monet_ds.recipes.latent.cache.store import TeacherCache
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.diversity import CollapseWatch, start_measuring
@@ -72,6 +73,16 @@ class LatentRecipe(PretrainedRecipe):
     def check_data(self, corpora: Sequence[Corpus]) -> None:
         if self.settings.is_cached:
             self.reader.read_cached = require_complete(self.teacher_cache(), corpora, self.reader)
+        if self.settings.has_blocks and corpora:
+            distributed.on_first_rank(lambda: self._warn_if_no_latents(corpora[0]))
+
+    def _warn_if_no_latents(self, corpus: Corpus) -> None:
+        dialogues = (self.reader.parse(fields)[0] for fields in evenly_spaced_rows(corpus))
+        if all(len(each.images) == each.question_images for each in dialogues):
+            say(
+                "Warning: in a sample of the rows, no answer has an auxiliary image, so stage "
+                f"{self.settings.stage} has no latents to train. For ordinary SFT, set latent.stage=plain."
+            )
 
     def cache_bytes(self, corpus: Corpus, itemsize: int) -> int:
         layers, width = self.target_shape

@@ -10,8 +10,8 @@ BLOCK_START = "<abs_vis_token>"
 BLOCK_END = "</abs_vis_token>"
 OBSERVATION_START = "<observation>"
 OBSERVATION_END = "</observation>"
-# In Monet's order, so that the ids agree with the authors' checkpoints.
 PLACEHOLDER = BLOCK_START + BLOCK_END
+# In Monet's order, so that the ids agree with the authors' checkpoints.
 LATENT_TOKENS = (SLOT, BLOCK_START, BLOCK_END, OBSERVATION_START, OBSERVATION_END)
 
 VISION_START = "<|vision_start|>"

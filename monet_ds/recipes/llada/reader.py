@@ -8,7 +8,7 @@ from monet_ds.data.reader import Role, Seat, Span
 from monet_ds.data.rows import BrokenRow, Fields, Measure
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.recipes.diffusion.reader import DiffusionReader, Prompt
-from monet_ds.recipes.diffusion.texts import Example, Turn
+from monet_ds.recipes.diffusion.texts import Example, Exchange
 from monet_ds.recipes.llada.config import LladaRun
 from monet_ds.recipes.llada.noising import (
     DiffusionBatch,
@@ -67,7 +67,7 @@ class LladaReader(DiffusionReader):
         token_ids, size = self._document(fields), self.max_length
         return [Example(token_ids[start : start + size], 0) for start in range(0, len(token_ids), size)]
 
-    def padded(self, turn: Turn) -> Example:
+    def padded(self, turn: Exchange) -> Example:
         """With at least one EOS."""
         token_ids, prompt_length, _ = self.rows.exchange(turn)
         if token_ids[prompt_length:][-1:] != [self.eos_id]:

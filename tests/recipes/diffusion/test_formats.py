@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monet_ds.data.rows import BrokenRow, DroppedRow
-from monet_ds.recipes.registry import build_reader
+from monet_ds.recipes.diffusion.replying import _right_answers, read_prompts
+from monet_ds.recipes.registry import build_reader, build_recipe
 from tests.support.checkpoints import make_config
+from tests.support.streams import write_jsonl
 
 
 def openai(*turns):
@@ -19,6 +21,7 @@ def sharegpt(*turns, **others):
 
 ONE = openai(("user", "Q\nI"), ("assistant", "7"))
 LONG = openai(("system", "S"), ("user", "P"), ("assistant", "A"), ("user", "Q"), ("assistant", "B"))
+NAN = float("nan")
 PARTS = [{"type": "text", "text": "Q\n"}, {"type": "input_text", "text": "I"}]
 
 
@@ -51,6 +54,10 @@ def reader_of(request, tmp_path_factory, tiny_llada):
         ({"instruction": "Q", "input": "I", "output": 7, "text": "all of it"}, ONE),
         ({"instruction": "Q\nI", "input": "", "output": "7", "prompt": "a template", "history": None}, ONE),
         ({"instruction": "Q", "input": None, "output": "B", "system": "S", "history": [["P", "A"]]}, LONG),
+        ({"instruction": "Q\nI", "input": NAN, "output": "7", "system": NAN, "messages": NAN}, ONE),
+        ({"instruction": "Q\nI", "output": "7", "prompt": None, "answer": None}, ONE),
+        ({"prompt": "Q\nI", "answer": "7", "instruction": None, "output": None}, ONE),
+        (sharegpt(("human", "Q\nI"), ("gpt", "7"), prompt="a copy"), ONE),
         ({"prompt": "Q\nI", "answer": "7", "instruction": "other", "output": "other"}, ONE),
     ],
 )
@@ -67,6 +74,21 @@ def test_only_answers_that_count_train(reader_of):
     for place, answers in ((2, ["B"]), (4, ["A"])):
         messages = [each | {"weight": int(number != place)} for number, each in enumerate(LONG["messages"])]
         assert [turn.answer for turn in rows.turns({"messages": messages})] == answers
+
+
+def test_a_reply_is_scored_against_the_answer_to_its_own_question(tmp_path, tiny_llada):
+    unweighted = {"messages": [*LONG["messages"][:-1], LONG["messages"][-1] | {"weight": 0}]}
+    cut = sharegpt(("human", "P"), ("gpt", "A"), ("human", "Q"))
+    alpaca = {"instruction": "Q", "output": "B", "prompt": "R"}
+    file = write_jsonl(tmp_path / "rows.jsonl", [unweighted, cut, alpaca])
+    recipe = build_recipe(make_config(tmp_path, "llada", tiny_llada))
+    rows = recipe.reader.rows
+
+    scored, left_out = read_prompts(recipe, file, needs_answers=True)
+    pairs = [(rows.last_words(each.fields), _right_answers(recipe, each.fields)) for each in scored]
+    assert (pairs, left_out) == ([("Q", ["B"]), ("Q", ["B"])], 1)
+    asked, _ = read_prompts(recipe, file, needs_answers=False)
+    assert [rows.last_words(each.fields) for each in asked] == ["Q", "Q", "R"]
 
 
 def test_one_exchange_needs_no_template(reader_of):
@@ -87,6 +109,20 @@ def test_one_exchange_needs_no_template(reader_of):
             DroppedRow,
             "a tool call",
         ),
+        (
+            {
+                "messages": [
+                    ONE["messages"][0],
+                    {"role": "assistant", "content": "", "tool_calls": [{}]},
+                    *ONE["messages"],
+                ]
+            },
+            DroppedRow,
+            "a tool call",
+        ),
+        (sharegpt(("human", "<image>Q"), ("gpt", "A"), image="a.png"), BrokenRow, "only recipe: latent"),
+        (ONE | {"videos": ["a.mp4"]}, BrokenRow, "come with video"),
+        ({"prompt": "Q", "answer": NAN}, BrokenRow, "must be text, got nan"),
         (sharegpt(("robot", "Q"), ("gpt", "A")), BrokenRow, "message 1 has the role 'robot'"),
         (openai(("user", [{"type": "image"}]), ("assistant", "A")), BrokenRow, "only recipe: latent"),
         (openai(("user", [{"type": "audio"}]), ("assistant", "A")), BrokenRow, "part 1 of message 1"),

@@ -156,9 +156,10 @@ def target_positions(fields: Fields, reader: LatentReader) -> int:
 
 
 def estimate_bytes(corpus: Corpus, reader: LatentReader, bytes_a_position: int) -> int:
-    """From evenly spaced rows."""
-    numbers = corpus.selection.values[:: max(1, len(corpus) // _ROWS_SAMPLED)]
-    positions = [
-        target_positions(parse_row(text), reader) for text in RowFetcher(corpus.index).fetch(numbers)
-    ]
+    positions = [target_positions(fields, reader) for fields in evenly_spaced_rows(corpus)]
     return round(len(corpus) * bytes_a_position * float(np.mean(positions)))
+
+
+def evenly_spaced_rows(corpus: Corpus) -> Iterator[Fields]:
+    numbers = corpus.selection.values[:: max(1, len(corpus) // _ROWS_SAMPLED)]
+    return map(parse_row, RowFetcher(corpus.index).fetch(numbers))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from monet_ds.data.chats import until_expected_answer
 from monet_ds.data.index.judging import Rule
 from monet_ds.data.reader import code_digest, digest
 from monet_ds.data.rows import BrokenRow, DroppedRow, Fields, Measure, field
@@ -17,7 +18,6 @@ from monet_ds.recipes.latent.dialogue import (
     parse_chat,
     parse_question,
     turn_roles,
-    turns_of,
     words_of,
 )
 from monet_ds.recipes.latent.outlines import Outline
@@ -62,9 +62,7 @@ class Questions:
 
     def words(self, fields: Fields) -> str:
         """Of the last question."""
-        return words_of(_chat_prompt(fields)[-1] if _is_chat(fields) else _user_turn(fields)).replace(
-            PLACEHOLDER, ""
-        )
+        return _plain_words(_chat_prompt(fields)[-1] if _is_chat(fields) else _user_turn(fields))
 
     def _dialogue(self, fields: Fields) -> Dialogue:
         literal = self._reader.outliner.text.literal
@@ -84,12 +82,16 @@ def _exists(path: Path) -> bool:
         return False
 
 
+def _plain_words(turn: dict[str, Any]) -> str:
+    return words_of(turn).replace(PLACEHOLDER, "")
+
+
 def _is_chat(fields: Fields) -> bool:
     return "question" not in fields and is_chat(fields)
 
 
 def _chat_prompt(fields: Fields) -> list[dict[str, Any]]:
-    turns = as_monet_turns(fields, is_answered=False)
+    turns = as_monet_turns(fields)
     return turns[:-1] if turns[-1]["role"] == "assistant" else turns
 
 
@@ -114,7 +116,7 @@ def right_answers(fields: Fields) -> list[str]:
     if given is None and "data" in fields and turn_roles(fields)[-1] == "assistant":
         given = last_boxed(words_of(fields["data"][-1]))
     elif given is None and _is_chat(fields):
-        said = words_of(turns_of(fields)[-1])
+        said = _plain_words(as_monet_turns(fields, until_expected_answer)[-1])
         given = last_boxed(said) or said
     forms = "an 'answer' that is text, a number or a list of them"
     return listed_answers(given, forms + ", or else an assistant turn with a \\boxed{} one")
