@@ -20,7 +20,7 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) -m 'not slow' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m 'not slow' $(ARGS)
 
 test-cluster: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/two_hosts $(ARGS)

@@ -34,6 +34,8 @@ from tests.support.media import (
 )
 from tests.support.streams import prefetch_threads, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 SPEAKERS = {"speaker": {"encoder": Pitch(), "probability": 1}}
 
 

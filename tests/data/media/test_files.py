@@ -31,6 +31,8 @@ from tests.support.media import (
     waveform_of,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def entry(path, seconds):
     return {"data_path": path.name, "duration": seconds}

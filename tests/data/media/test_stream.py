@@ -31,6 +31,8 @@ from tests.support.media import (
 )
 from tests.support.ranks import wait_for
 
+pytestmark = pytest.mark.slow
+
 KEYS = {
     AUDIO: {"audio_latents", "audio_seq_len", "spk_embs"},
     IMAGE: {"image_latents", "t_h_w_list"},

@@ -72,7 +72,7 @@ def runs(tmp_path_factory, tiny_qwen, tiny_qwen25):
     (folder / "qwen25").symlink_to(tiny_qwen25)
     write_trained_teacher(folder / "teacher")
     write_trained_teacher(folder / "teacher25", write_qwen2_5_vl)
-    train_scenarios(write_project(folder, tiny_qwen), MODELS, LAYOUTS, PAIRS)
+    train_scenarios(write_project(folder, tiny_qwen), MODELS, LAYOUTS, PAIRS, forked=True)
     return folder
 
 
