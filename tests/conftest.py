@@ -65,6 +65,13 @@ def tiny_media(tmp_path_factory):
     return folder
 
 
+def pytest_configure(config):
+    """A worker and its ranks keep to their own cores, or each collective waits out another's time slice."""
+    if worker := getattr(config, "workerinput", None):
+        cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)
+
+
 def pytest_collection_modifyitems(items):
     """The recipes' files take longest, and should not be left to one worker at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/recipes/", "tests/cli/")))

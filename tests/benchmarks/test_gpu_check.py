@@ -1,7 +1,10 @@
+from contextlib import suppress
+
 import psutil
 import pytest
 
 from monet_ds.benchmarks.gpu_check import Part, run_parts
+from tests.support.ranks import wait_for
 
 PASSES, FAILS = ["-c", "print('fine')"], ["-c", "raise SystemExit(3)"]
 
@@ -26,4 +29,5 @@ def test_a_part_that_outlasts_the_budget_is_ended_with_its_ranks(tmp_path):
     hang = "import subprocess as s; p = s.Popen(['sleep', '600']); print(p.pid, flush=True); p.wait()"
     assert not run_parts([Part("hangs", ["-c", hang])], tmp_path, seconds=2)
     rank = int((tmp_path / "hangs.log").read_text())
-    assert not psutil.pid_exists(rank) or psutil.Process(rank).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):  # a killed process takes a moment to end
+        wait_for(lambda: psutil.Process(rank).status() == psutil.STATUS_ZOMBIE, timeout=10)
