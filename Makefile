@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-quick test-cluster lint docs gpu-check bench bench-step bench-stages bench-trainer bench-plan plan-table bench-data bench-media bench-lengths
+.PHONY: setup demo test test-quick test-examples test-cluster lint docs gpu-check bench bench-step bench-stages bench-trainer bench-plan plan-table bench-data bench-media bench-lengths
 
 setup: $(INSTALLED)
 
@@ -17,10 +17,13 @@ demo: setup
 	$(BIN)/monet-ds demo $(ARGS)
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder -m 'not example' $(ARGS)
 
 test-quick: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m 'not slow' $(ARGS)
+
+test-examples: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) -m example $(ARGS)
 
 test-cluster: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/two_hosts $(ARGS)

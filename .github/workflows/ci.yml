@@ -28,4 +28,5 @@ jobs:
       - run: google-chrome --version  # the runner's own; without a browser the report's tests would be skipped
       - run: make lint
       - run: make test
+      - run: make test-examples
       - run: sudo env "PATH=$PATH:/usr/sbin" make test-cluster

@@ -4,6 +4,7 @@ from monet_ds.benchmarks import media
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_benchmark_measures_every_case(tmp_path, monkeypatch):
     for name, value in {"FILES": 1, "BATCH_SIZE": 1, "SIZE": 32, "FRAMES": 5, "SOUND_SECONDS": 0.2}.items():
         monkeypatch.setattr(media, name, value)

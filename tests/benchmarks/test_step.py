@@ -5,6 +5,7 @@ from monet_ds.presets.catalogue import write_preset
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_transformers_trainer_does_the_work_that_we_do(tmp_path):
     config = write_preset("tiny-llada", tmp_path)
     ours, stock = (

@@ -4,6 +4,7 @@ from monet_ds.benchmarks import stream
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_benchmark_measures_every_case(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "_in_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(stream, "FILES_OF_A_SOURCE", 1)

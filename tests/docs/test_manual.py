@@ -99,6 +99,7 @@ TINY = {
 
 
 @pytest.mark.slow
+@pytest.mark.example
 @pytest.mark.parametrize("name", TINY)
 def test_the_commands_for_tiny_models_run(tmp_path, name):
     for line, words in zip(TINY[name].splitlines(), lines_of(TINY[name]), strict=True):

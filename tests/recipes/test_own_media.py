@@ -167,6 +167,7 @@ def test_online_it_is_the_same_run_and_either_resumes_the_other(config, plain, t
     assert_follows(plain, train(config, "resumed", 3))
 
 
+@pytest.mark.example
 def test_the_manuals_commands_go_through_all_four_modes(tiny_media, tmp_path):
     assert re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1] == (OUTSIDE / "jepa.py").read_text()
     shutil.copytree(tiny_media, folder := tmp_path / "clips")

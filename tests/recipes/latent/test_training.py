@@ -102,7 +102,6 @@ def runs(tmp_path_factory, tiny_qwen):
             ("damaged", "2_pairs"),
             ("lora", "2x1x2_unevaluated"),
         ],
-        forked=True,
     )
     return folder
 
