@@ -181,3 +181,13 @@ def test_a_loss_that_stays_too_high_ends_the_run_and_is_not_saved(tmp_path):
     assert records(tmp_path / "run")[-1]["step"] == 12
     assert [each.name for each in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
     assert "Continuing from step 2" in command(2, "train", config, *overrides, "train.max_loss=null")
+
+
+@slow
+def test_a_loss_that_is_too_high_only_now_and_then_ends_nothing(tmp_path):
+    rows = [row | {"cost": 100 * (number // 2 % 8 != 7)} for number, row in enumerate(ROWS["train"])]
+    config = write_project(tmp_path, train=rows)
+    sizes = ["train.global_batch_size=2", "train.micro_batch_size=1", "train.epochs=1"]
+    command(2, "train", config, *sizes, "data.eval=null", "train.max_loss=50")
+    are_high = [line["train/loss"] > 50 for line in records(tmp_path / "run")]
+    assert are_high == ([True] * 7 + [False]) * 2
