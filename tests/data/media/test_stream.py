@@ -236,19 +236,21 @@ def test_a_missing_extra_names_its_install_command(mix, monkeypatch):
 
 
 def test_two_streams_never_call_an_encoder_at_once(tmp_path):
-    class Alone(Blocks):
-        busy = threading.Lock()
+    inside, crowds = set(), set()  # an assertion in an encoder would only count as a failed sample
 
+    class Alone(Blocks):
         def encode(self, pixels):
-            assert self.busy.acquire(blocking=False)
+            inside.add(threading.current_thread())
             threading.Event().wait(0.002)
-            self.busy.release()
+            crowds.add(len(inside))
+            inside.remove(threading.current_thread())
             return super().encode(pixels)
 
     entry, media = image_file(tmp_path / "a.png", (32, 32)), {"video": {"encoder": Alone()}}
     records = [record(IMAGE, entry, texts=[str(n)]) for n in range(40)]
     stream = stream_of(tmp_path, IMAGE, records, media=media, holdout=0.5, batch_size=4, workers=2)
     assert [len(list(stream.held_out())) for _ in itertools.islice(stream, 2)] == [5, 5]
+    assert crowds == {1}
 
 
 def test_a_file_that_changed_its_shape_in_place_does_not_enter_its_old_bucket(tmp_path):

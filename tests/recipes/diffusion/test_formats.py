@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monet_ds.data.chats import read_turns
 from monet_ds.data.rows import BrokenRow, DroppedRow
 from monet_ds.recipes.diffusion.replying import _right_answers, read_prompts
 from monet_ds.recipes.registry import build_reader, build_recipe
@@ -65,6 +66,12 @@ def test_a_form_trains_and_prompts_as_the_plain_one(reader_of, row, plain):
     reader = reader_of.plain
     assert reader.scored_parts(row, None) == reader.scored_parts(plain, None)
     assert reader.prompt(row) == reader.prompt(plain)
+
+
+@pytest.mark.parametrize("row", [{"instruction": "Q", "input": ""}, {"instruction": "", "input": "Q"}])
+def test_an_empty_half_of_a_question_adds_no_newline(row):
+    """Not every chat template would trim it."""
+    assert [turn.text for turn in read_turns(row, "instruction")] == ["Q"]
 
 
 def test_only_answers_that_count_train(reader_of):
