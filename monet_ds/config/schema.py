@@ -4,7 +4,7 @@ The docstring after each field is user documentation: it goes into docs/keys.md,
 comments of generated configs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -275,9 +275,10 @@ class ChartGroup(NamedTuple):
     heading: str
     note: str
     pattern: str
-    """This regular expression matches the metrics' names, without their prefix `train/`."""
+    """This regular expression matches the metrics' names, without the prefix that names their split."""
     is_binned: bool = False
     """If true, the metrics are named `PATTERN/LOW-HIGH`, and are drawn over those ranges."""
+    split: Literal["train", "eval"] = "train"
 
 
 class RunConfig(Section):
@@ -371,6 +372,14 @@ class RunConfig(Section):
     @property
     def evaluates_ema(self) -> bool:
         return self.ema is not None and self.ema.evaluate
+
+    @classmethod
+    def warnings_from(cls, settings: Mapping[str, Any], history: Mapping[str, Sequence[float]]) -> list[str]:
+        """Returns what a run's evaluations show to be wrong, for the terminal and the report.
+
+        `settings` is the run's config by dotted key, and `history` holds each metric's logged values.
+        """
+        return []
 
     def without_teacher(self) -> Self:
         """Returns a config that loads no teacher, for commands that need only the trained model."""

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TypeVar, cast
 
@@ -13,6 +13,8 @@ from monet_ds.data.rows import BrokenRow
 
 Size = tuple[int, int]
 """A size is (width, height)."""
+Box = tuple[int, int, int, int]
+"""A box is (left, top, right, bottom), in pixels of the upright image."""
 ImageSource = Path | bytes
 """An image is a file, which may lie in a zip archive, or the content of one."""
 
@@ -46,10 +48,17 @@ def image_size(source: ImageSource, root_key: str = _ROOT_KEY) -> Size:
     return _read(source, root_key, lambda image: image.size[::-1] if _is_rotated(image) else image.size)
 
 
-def load_image(source: ImageSource, size: Size, crop: bool = False, root_key: str = _ROOT_KEY) -> Image.Image:
+def load_image(
+    source: ImageSource,
+    size: Size,
+    crop: bool = False,
+    root_key: str = _ROOT_KEY,
+    blanked: Sequence[Box] = (),
+) -> Image.Image:
     """Returns the image in RGB at `size`, with transparent areas on white.
 
-    It is stretched to fit, or centre-cropped if `crop` is set.
+    It is stretched to fit, or centre-cropped if `crop` is set. The `blanked` boxes turn grey before that, so
+    resizing spreads nothing of them into their surroundings.
     """
 
     def load(stored: Image.Image) -> Image.Image:
@@ -61,8 +70,11 @@ def load_image(source: ImageSource, size: Size, crop: bool = False, root_key: st
             image = image.convert("F").point(lambda level: level * scale + 0.5).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGB")
+        for box in blanked:
+            image.paste("grey", box)
         resize = ImageOps.fit if crop else Image.Image.resize
-        return resize(image.convert("RGB"), size, Image.Resampling.BICUBIC)
+        return resize(image, size, Image.Resampling.BICUBIC)
 
     return _read(source, root_key, load)
 

@@ -32,7 +32,8 @@ def check_metric(settings: EvalSection, recipe: Recipe, evaluator: "Evaluator") 
     if metric not in known:
         nearest = suggestion(metric.removeprefix("eval/"), known)
         raise UserError(f"eval.metric: this run's evaluation has no '{metric}'. {nearest}")
-    is_own = any(f"/{metric}".endswith(f"/{name}") for name in recipe.metric_names)
+    own_names = [*recipe.metric_names, *recipe.held_out_metric_names]
+    is_own = any(f"/{metric}".endswith(f"/{name}") for name in own_names)
     is_generated = evaluator.answers and metric in evaluator.answers.keys
     if settings.better is None and (is_own or (is_generated and not _is_accuracy(settings))):
         raise UserError(f"eval.metric '{metric}' is not a loss, so set eval.better to higher or lower.")
@@ -86,7 +87,8 @@ class Evaluator:
         sets: Mapping[str, RankDataLoader],
         answers: GeneratedScores | None = None,
     ) -> None:
-        self._config, self._totals, self.sets, self.answers = config, LossTotals(recipe), sets, answers
+        self._config, self._recipe, self.sets, self.answers = config, recipe, sets, answers
+        self._totals = LossTotals(recipe, is_held_out=True)
 
     @property
     def keys(self) -> list[str]:
@@ -99,6 +101,7 @@ class Evaluator:
         for name, dataloader in self.sets.items():
             with inference(module), fixed_randomness(self._config.seed), closing(dataloader):
                 dataloader.rewind()
+                self._recipe.start_scoring()
                 tallies[name] = self._score_set(module, name, between_batches, rows)
         metrics = self._totals.means(sum(tallies.values())) if tallies else {}  # type: ignore[arg-type]
         for name, tally in tallies.items():

@@ -1,12 +1,14 @@
 """Runs the training loop: steps, evaluations, checkpoints and the final test."""
 
 import time
+from collections import defaultdict
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from monet_ds import distributed
 from monet_ds.config.data import Split
+from monet_ds.config.fields import by_dotted_key
 from monet_ds.config.schema import RunConfig
 from monet_ds.distributed.staging import staged_together
 from monet_ds.distributed.stopping import Stopped, StopRequests
@@ -62,6 +64,10 @@ class Trainer:
         self.stops = StopRequests(self.folder.stop_file)
         self.log = StepLog(self.folder, self.trackers)
         self._steps_above_max_loss = 0
+        self._history: dict[str, list[float]] = defaultdict(list)
+        """This holds each metric's values in the evaluations so far, also those before a restart."""
+        for record in self.folder.held_out_records() if distributed.rank() == 0 else ():
+            self._remember(record)
 
     def save(self) -> Path:
         self.log.flush()
@@ -128,6 +134,7 @@ class Trainer:
 
     def step(self) -> Record:
         step = self.state.step + 1
+        self._set_step(step)
         is_traced = step in self.config.tracking.profile_steps
         with traced(self.folder.path / "traces" / f"step-{step}.json") if is_traced else nullcontext():
             started = time.perf_counter()
@@ -207,6 +214,17 @@ class Trainer:
         self.log.write({"step": state.step, **record})
         state.evaluated_step, state.evaluated_epoch = state.step, self.dataloader.epochs_done
         say(f"held-out at step {state.step}: {scores.summary()}")
+        self._remember(record)
+        for warning in self.config.warnings_from(by_dotted_key(self.config.model_dump()), self._history):
+            say(f"Warning: {warning}")
+
+    def _remember(self, record: Record) -> None:
+        for key, value in record.items():
+            if value is not None:
+                self._history[key].append(value)
+
+    def _set_step(self, step: int) -> None:
+        self.train_module.recipe.set_step(step, self.dataloader.total_steps)
 
     def _finish(self) -> None:
         """Saves the final weights and runs the test.
@@ -214,6 +232,7 @@ class Trainer:
         `final/` gets its name last, so its presence marks the run as finished.
         """
         self.save()
+        self._set_step(self.state.step)
         with staged_together(self.folder.final) as partial:
             with self._evaluation_weights(), writing(f"to {partial}"):
                 self.train_module.recipe.save(self.train_module.model, partial)
@@ -249,6 +268,7 @@ class Trainer:
         return best.step
 
     def _score(self, split: Split, step: int) -> Scores:
+        self._set_step(step)
         try:
             scores = self.evaluators[split].score(self.train_module.module, self.stops.check)
         except NotFinite as error:

@@ -161,6 +161,15 @@ class Recipe(ABC):
     start_notes: Sequence[str] = ()
     """These lines are printed when training starts."""
 
+    held_out_metric_names: Sequence[str] = ()
+    """These are like `metric_names`, but only evaluation reports them."""
+
+    def set_step(self, step: int, total_steps: int) -> None:  # noqa: B027 (optional)
+        """Names the step that is about to train, or whose weights are about to be scored or saved."""
+
+    def start_scoring(self) -> None:  # noqa: B027 (optional)
+        """Announces that the batches of a held-out set follow."""
+
     @classmethod
     def build_reader(cls, config: Any) -> AnyReader:
         """Returns only the reader, for commands that look at rows and need no model."""

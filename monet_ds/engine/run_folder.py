@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -143,6 +144,15 @@ class RunFolder:
         with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
         self.lines += 1
+
+    def held_out_records(self) -> list[dict[str, Any]]:
+        """Returns the log's records of evaluations and tests."""
+        records = []
+        with suppress(OSError), self.metrics.open("rb") as log:
+            for line in (line for line in log if b'"eval/' in line or b'"test/' in line):
+                with suppress(ValueError):  # A run may be writing the last line.
+                    records.append(json.loads(line))
+        return records
 
     def sync_log(self) -> int:
         """Flushes the log to disk, and returns its number of lines."""

@@ -39,11 +39,14 @@ class Source(NamedTuple):
 
 
 def open_own(config: RunConfig, recipe: Recipe, selector: CheckpointSelector) -> Source:
-    """Opens the weights that a run of this config has trained."""
+    """Opens the weights that a run of this config has trained, and tells the recipe their step."""
     ema = config.evaluates_ema if selector.ema is None else selector.ema
     source = _open(selector.path, selector.checkpoint or "best", ema, final_is_ema=config.evaluates_ema)
     if source.saved:
         check_same_model(config, recipe, source.saved)
+        recipe.set_step(source.saved.manifest.progress.step, source.saved.manifest.total_steps)
+    else:  # The final weights are those of the last step.
+        recipe.set_step(1, 1)
     return source
 
 

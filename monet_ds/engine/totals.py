@@ -22,8 +22,9 @@ class LossTotals:
     A tally is a [2, terms + metrics] tensor of sums and counts, so tallies can be added.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._weights, self._metrics = recipe.term_weights, list(recipe.metric_names)
+    def __init__(self, recipe: Recipe, is_held_out: bool = False) -> None:
+        self._weights = recipe.term_weights
+        self._metrics = [*recipe.metric_names, *(recipe.held_out_metric_names if is_held_out else ())]
         self._names = [*self._weights, *self._metrics]
         # A single term is not reported, since it would only repeat the loss.
         self._reported = self._names if len(self._weights) > 1 else self._metrics

@@ -32,6 +32,7 @@ PRESETS: dict[str, str | None] = {
     "chains-llada": "monet_ds.presets.chains:write",
     "digits-latent": "monet_ds.presets.digits:write",
     "digits-pipeline": "monet_ds.presets.digits:write_for_pipeline",
+    "digits-bottleneck": "monet_ds.presets.digits:write_for_bottleneck",
     **dict.fromkeys(["smollm2-gsm8k", "llada-8b-base", "llada-8b-instruct", "flexmdm-8b-transfer"]),
     **dict.fromkeys(
         ["llada-1.5", "dream-7b-instruct", "llada-moe-7b-instruct", "llada2-mini", "sdar-8b-chat"]

@@ -1,4 +1,4 @@
-"""Writes the model and data of `digits-latent` and `digits-pipeline`.
+"""Writes the model and data of the `digits-*` presets.
 
 The task is to zoom in on one of four handwritten digits and read it. The digits are the UCI "Optical
 Recognition of Handwritten Digits" set (E. Alpaydin and C. Kaynak), as scikit-learn ships it.
@@ -12,13 +12,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from monet_ds.presets.sample_rows import Turn, monet_row, monet_texts, write_rows
-from monet_ds.presets.tiny_models import Tower, write_qwen3_vl
+from monet_ds.presets.tiny_models import TOWER_FROM_SCRATCH, Tower, write_qwen3_vl
 from monet_ds.recipes.latent.tokens import PLACEHOLDER
 from monet_ds.utils.errors import UserError
 
 _CORNERS = ("top left", "top right", "bottom left", "bottom right")
 _TRAINING_DIGITS, _VARIANTS = 1500, 8
-_TOWER = Tower(width=64, pixel_mean=0.7, pixel_spread=0.3, patch_spread=0.02, position_spread=0.5)
 
 Digit = tuple[Image.Image, int]
 Exchange = tuple[Turn, Turn]
@@ -31,14 +30,20 @@ def write(folder: Path) -> None:
     _write_project(folder, training, held_out, None)
 
 
-def write_for_pipeline(folder: Path) -> None:
+def write_for_pipeline(folder: Path, names_corner: bool = True) -> None:
     """Writes `digits-pipeline`, in which the model has to find the corner that holds the red digit."""
     (training, held_out), rng = _load_digits(), random.Random(0)
     varied = [(_distorted(image, rng), label) for _ in range(_VARIANTS) for image, label in training]
     # The loss skips observation tags, so tagged rows never teach a model trained from scratch what to predict
     # where a tag stands. A third of the rows therefore have no tags.
-    exchanges = [_by_colour(rng, digit, varied, is_tagged=rng.random() < 2 / 3) for digit in varied]
-    _write_project(folder, exchanges, [_by_colour(rng, digit, held_out) for digit in held_out], _TOWER)
+    exchanges = [_by_colour(rng, digit, varied, names_corner, rng.random() < 2 / 3) for digit in varied]
+    questions = [_by_colour(rng, digit, held_out, names_corner, is_tagged=True) for digit in held_out]
+    _write_project(folder, exchanges, questions, TOWER_FROM_SCRATCH)
+
+
+def write_for_bottleneck(folder: Path) -> None:
+    """Writes `digits-bottleneck`. Its answers open with the block, since blind text cannot name a corner."""
+    write_for_pipeline(folder, names_corner=False)
 
 
 def _load_digits() -> tuple[list[Digit], list[Digit]]:
@@ -78,14 +83,17 @@ def _by_corner(rng: random.Random, digit: Digit, pool: Sequence[Digit]) -> Excha
     asked, (image, label) = rng.randrange(len(_CORNERS)), digit
     images = [image if corner == asked else rng.choice(pool)[0] for corner in range(len(_CORNERS))]
     question: Turn = [_in_corners(images), f"Which digit is at the {_CORNERS[asked]}?"]
-    return question, _answer(asked, image, label, is_tagged=True)
+    return question, _answer(_CORNERS[asked], image, label, is_tagged=True)
 
 
-def _by_colour(rng: random.Random, digit: Digit, pool: Sequence[Digit], is_tagged: bool = True) -> Exchange:
+def _by_colour(
+    rng: random.Random, digit: Digit, pool: Sequence[Digit], names_corner: bool, is_tagged: bool
+) -> Exchange:
     asked, red = rng.randrange(len(_CORNERS)), ImageOps.colorize(digit[0], "red", "white")
     images = [ImageOps.colorize(image, "cyan", "white") for image, _ in rng.choices(pool, k=len(_CORNERS))]
     images[asked] = red
-    return [_in_corners(images), "Which digit is red?"], _answer(asked, red, digit[1], is_tagged)
+    answer = _answer(_CORNERS[asked] if names_corner else None, red, digit[1], is_tagged)
+    return [_in_corners(images), "Which digit is red?"], answer
 
 
 def _in_corners(images: Sequence[Image.Image]) -> Image.Image:
@@ -95,7 +103,7 @@ def _in_corners(images: Sequence[Image.Image]) -> Image.Image:
     return picture
 
 
-def _answer(corner: int, image: Image.Image, label: int, is_tagged: bool) -> Turn:
+def _answer(corner: str | None, image: Image.Image, label: int, is_tagged: bool) -> Turn:
     reading = f"<observation>{label}</observation>" if is_tagged else label
-    zoom_text = f"I enlarge the {_CORNERS[corner]}. {PLACEHOLDER}"
+    zoom_text = f"I enlarge the {corner}. {PLACEHOLDER}" if corner else PLACEHOLDER
     return [zoom_text, image.resize((64, 64)), f"It reads {reading}, so \\boxed{{{label}}}."]

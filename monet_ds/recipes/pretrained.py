@@ -37,6 +37,8 @@ class Usage(NamedTuple):
     is_bidirectional: bool = False
     embedding_rows: int | None = None
     """If training has added tokens, an adapter's base needs this many rows in its embedding."""
+    warning: str | None = None
+    """This says what the model needs at inference. `export` prints it, and the card opens with it."""
 
 
 class PretrainedRecipe(Recipe):

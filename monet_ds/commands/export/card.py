@@ -72,11 +72,8 @@ def write_card(folder: Path, name: str, config: RunConfig, recipe: Recipe, sourc
 def _logged_scores(run: RunFolder, source: Source) -> dict[str, float]:
     """Returns the held-out scores that training logged for the exported step."""
     scores: dict[str, float] = {}
-    with suppress(OSError), run.metrics.open("rb") as log:
-        for line in (line for line in log if b'"eval/' in line or b'"test/' in line):
-            with suppress(ValueError):  # A run may be writing the last line.
-                record = json.loads(line)
-                scores |= record if record.get("test/step", record["step"]) == source.step else {}
+    for record in run.held_out_records():
+        scores |= record if record.get("test/step", record["step"]) == source.step else {}
     shown = (key for key in scores if key.startswith(("eval/", "test/")) and key != "test/step")
     return {key: scores[key] for key in shown if "/noise/" not in key and scores[key] is not None}
 

@@ -31,6 +31,7 @@ def run_export(config: RunConfig, selector: CheckpointSelector, out: Path, optio
     from monet_ds.distributed.staging import staged_together
     from monet_ds.engine.sources import open_own
     from monet_ds.models.weights import ADAPTER_FILE
+    from monet_ds.recipes.pretrained import PretrainedRecipe
     from monet_ds.utils.randomness import seed_all
 
     recipe = build_recipe(config.without_teacher())
@@ -43,6 +44,8 @@ def run_export(config: RunConfig, selector: CheckpointSelector, out: Path, optio
         recipe.export(source.weights, dtype, options.merge, partial)
         write_card(partial, repository or out.name, config, recipe, source)
     say(f"Exported {'the EMA' if source.is_ema else 'the weights'} of {source.path} to {out}.")
+    if isinstance(recipe, PretrainedRecipe) and (warning := recipe.usage().warning):
+        say(warning)
     if repository:
         if (out / ADAPTER_FILE).is_file() and not all(base.commit for base in recipe.bases.values()):
             say(

@@ -22,7 +22,11 @@ _SECTIONS = {
         "If the data wait is not near 0, loading is slowing the step: raise data.workers.",
         True,
     ),
-    **{f"train/{each.pattern}": (each.heading, each.note, False) for each in _GROUPS if not each.is_binned},
+    **{
+        f"{each.split}/{each.pattern}": (each.heading, each.note, False)
+        for each in _GROUPS
+        if not each.is_binned
+    },
     r"data/share/.*": ("Source mix", "Each source's share of the rows so far.", True),
     f"train/(?!skipped$|{_BIN_KEYS}).*": ("Loss", "", False),
     f"eval/(?!pass@1$|accuracy_(low|high)$|(.*/)?({_BIN_KEYS})).*": (

@@ -16,6 +16,7 @@ from monet_ds.config.fields import by_dotted_key
 from monet_ds.config.loader import read_yaml
 from monet_ds.config.moved import RUN_FILE
 from monet_ds.engine.run_folder import RunFolder
+from monet_ds.recipes.registry import SCHEMAS
 from monet_ds.utils.errors import UserError
 from monet_ds.utils.files import read_json_object
 from monet_ds.utils.progress import side_progress
@@ -47,6 +48,12 @@ class Run:
 
     def last(self, key: str) -> float | None:
         return self.series[key].values[-1] if key in self.series else None
+
+    @property
+    def warnings(self) -> list[str]:
+        schema = SCHEMAS.get(str(self.settings.get("recipe")))
+        history = {key: series.values for key, series in self.series.items()}
+        return schema.warnings_from(self.settings, history) if schema else []
 
     @property
     def tokens(self) -> float | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -66,6 +67,7 @@ class Sequences:
     """The losses are computed under this attention mask. None means causal."""
     rollout: MaskRule | None
     """The latents are produced under this attention mask."""
+    mask_settings: MaskSection
     lengths: np.ndarray
     is_image: np.ndarray
     slots: TokenPositions
@@ -88,6 +90,14 @@ class TeacherBatch:
     """For pooling, image i of the answers covers `read[image_offsets[i] : image_offsets[i + 1]]`."""
 
 
+class HeldOutRow(NamedTuple):
+    """Holds what the swap test needs to pair a held-out row with another."""
+
+    number: int
+    """This is the row's place in a random order of its set, which is the same on any layout."""
+    answer: str
+
+
 @dataclass(frozen=True)
 class LatentBatch:
     """Holds a micro-batch: the student's inputs, the targets of both losses and the teacher's inputs."""
@@ -108,6 +118,12 @@ class LatentBatch:
     cache, or are set once the online teacher has run."""
     counts: Mapping[str, float]
     """These are the micro-batch's shares of the two losses' denominators."""
+    held_out: tuple[HeldOutRow, ...] = ()
+
+    def under(self, masks: MaskSection) -> "LatentBatch":
+        """Returns this batch under `masks`, which may have changed since it was collated."""
+        is_current = masks == self.student.mask_settings
+        return self if is_current else replace(self, student=stack_sequences(self.layouts, masks))
 
 
 def token_weights(layout: Layout, settings: LatentSection) -> Tensor:
@@ -121,11 +137,12 @@ def stack_students(
     images: Images,
     rows: int,
     settings: LatentSection,
+    masks: MaskSection,
     teacher: TeacherBatch | None,
     teacher_states: Tensor | None,
 ) -> LatentBatch:
     """Builds a micro-batch. `rows` counts the real rows, and so is 0 if the batch holds only a dummy row."""
-    student = stack_sequences(layouts, settings.masks)
+    student = stack_sequences(layouts, masks)
     # Each position predicts the next token. The first token has weight 0, so the roll may wrap around.
     weights = stack_padded([token_weights(layout, settings) for layout in layouts], 0).roll(-1, 1)
     aligned = TokenPositions.where([layout.aligned(settings.alignment) for layout in layouts])
@@ -169,6 +186,7 @@ def stack_sequences(layouts: Sequence[Layout], mask_settings: MaskSection) -> Se
         _stacked(layouts, "token_ids"),
         _stacked(layouts, "positions"),
         *roles.rules(),
+        mask_settings=mask_settings,
         lengths=np.array(list(map(len, layouts))),
         is_image=_stacked(layouts, "is_image").numpy(),
         slots=TokenPositions.where(roles.block > 0),

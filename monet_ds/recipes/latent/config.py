@@ -1,14 +1,15 @@
 """Defines the config of `recipe: latent`. docs/keys.md lists the keys."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from monet_ds.config.data import ChatDataSection
-from monet_ds.config.fields import LocalPath, ModelPath, Revision, Section, merged
+from monet_ds.config.fields import Fraction, LocalPath, ModelPath, Revision, Section, merged
 from monet_ds.config.schema import DECODER_OPTIONS, ChartGroup, ModelSection, ReplySection, RunConfig
+from monet_ds.recipes.latent.bypass import SWAP_METRICS, bypass_warnings
 from monet_ds.recipes.saved_settings import read_settings
 from monet_ds.utils.errors import UserError
 
@@ -17,10 +18,17 @@ def _as_number(value: Any) -> Any:
     return int(value) if value in ("1", "2", "3") else value
 
 
+def _as_bottleneck(value: Any) -> Any:
+    """Reads true and false, which the other masks take, as `slots` and `none`."""
+    return {"true": "slots", "false": "none", "none": "none"}.get(str(value).lower(), value)
+
+
 Stage = Annotated[Literal[1, 2, 3, "plain"], BeforeValidator(_as_number)]
 TeacherStage = Annotated[Literal[1, 2], BeforeValidator(_as_number)]
 Alignment = Literal["pooled", "observations", "latent_ends", "latents"]
 Layers = Literal["all", "last"]
+Bottleneck = Annotated[Literal["none", "slots", "strict"], BeforeValidator(_as_bottleneck)]
+BoxUnits = Literal["pixels", "fractions", "thousandths"]
 
 _ALIGNMENTS_WITH_TEACHER_LATENTS = ("latent_ends", "latents")
 # The fields default to Monet's stage 2 settings. The other stages override them as follows.
@@ -61,6 +69,9 @@ class ImageBudgetSection(Section):
 
 
 class MaskSection(Section):
+    bottleneck: Bottleneck = "none"
+    """With `slots`, [only the latent slots](bypass.md#the-bottleneck) attend to the question's images. With
+    `strict`, they do so only in the rollout."""
     hide_slots: bool = False
     """Hide the latent slots from all tokens except slots."""
     hide_question_images: bool = False
@@ -69,6 +80,27 @@ class MaskSection(Section):
     """Let the tokens in an observation attend only to the question's text and the latent slots."""
     show_auxiliary_images: bool = False
     """In stage 2, let every later token attend to an auxiliary image, and not only the slots of its block."""
+
+    @property
+    def has_bottleneck(self) -> bool:
+        return self.bottleneck != "none"
+
+    @model_validator(mode="after")
+    def _image_reaches_the_answer(self) -> Self:
+        if self.has_bottleneck and (self.hide_slots or self.hide_question_images):
+            raise ValueError(
+                "the bottleneck passes the question's images through the slots, so with hide_slots or "
+                "hide_question_images the answer could not see them. Turn one off"
+            )
+        return self
+
+
+class BlankingSection(Section):
+    share: float = Field(default=0.0, ge=0, le=1)
+    """The share of the training rows with a `bbox` in which that part of the question's image is
+    [blanked](bypass.md#blanking)."""
+    units: BoxUnits = "pixels"
+    """Whether a box is in `pixels` of the stored image, or in `fractions` or `thousandths` of its sides."""
 
 
 class AverageSection(Section):
@@ -108,7 +140,13 @@ class LatentSection(Section):
     ] = Field(default_factory=AverageSection)
     """How the cross-entropy and the alignment loss are averaged. A plain `row` or `token` sets both."""
     masks: MaskSection = Field(default_factory=MaskSection)
-    """[Ablations](latent.md#ablations) of the attention mask."""
+    """Changes to the [attention mask](latent.md#ablations)."""
+    lift_bottleneck_after: Fraction | None = Field(default=None, gt=0)
+    """Train without `latent.masks.bottleneck` after this share of the steps."""
+    blanking: BlankingSection = Field(default_factory=BlankingSection)
+    """Hide what an auxiliary image shows in the question's image, in stages 1 and 2."""
+    pause_tokens: bool = False
+    """Feed the slots a [learnt embedding](bypass.md#pause-tokens) instead of latents, as a control."""
     image_budget: ImageBudgetSection = Field(default_factory=ImageBudgetSection)
     """How many [tokens the images get](latent.md#image-budgets)."""
     train_vision: bool = False
@@ -165,12 +203,23 @@ class LatentSection(Section):
         return self.stage in (2, 3)
 
     @property
+    def has_latents(self) -> bool:
+        """Returns whether the model's hidden states are fed back into the blocks."""
+        return self.has_blocks and not self.pause_tokens
+
+    def masks_at(self, step: int, total_steps: int) -> MaskSection:
+        """Returns the masks under which a step trains, and which its weights therefore need."""
+        share = self.lift_bottleneck_after
+        is_lifted = share is not None and step / total_steps > share
+        return self.masks.model_copy(update={"bottleneck": "none"}) if is_lifted else self.masks
+
+    @property
     def teacher_budget(self) -> ImageBudgetSection:
         return self.teacher_image_budget or self.image_budget
 
     @property
     def teacher_has_same_images(self) -> bool:
-        return self.stage == 2 and self.teacher_budget == self.image_budget
+        return self.stage == 2 and self.teacher_budget == self.image_budget and not self.blanking.share
 
     @property
     def is_cached(self) -> bool:
@@ -189,6 +238,8 @@ class LatentSection(Section):
                 f"latent.teacher is a model of stage {trained['stage']}, whose layout has no latent blocks. "
                 "Name the stage 2 model."
             )
+        if trained.get("pause_tokens"):
+            raise UserError("latent.teacher was trained with pause tokens, so it has no latents to roll out.")
         if trained.get("size", self.size) != self.size:
             raise UserError(
                 f"latent.size is {self.size}, but latent.teacher was trained with {trained['size']} latents "
@@ -226,6 +277,34 @@ class LatentSection(Section):
             raise ValueError("latent.only_observations leaves nothing to learn: stage plain has no tags")
         if self.only_observations and not self.observation_weight:
             raise ValueError("latent.only_observations leaves nothing to learn at observation_weight 0")
+        return self
+
+    @model_validator(mode="after")
+    def _remedies_can_work(self) -> Self:
+        if self.pause_tokens and "alignment_gradient" not in self.model_fields_set:
+            self.alignment_gradient = "full"
+        is_strict = self.masks.bottleneck == "strict"
+        if self.lift_bottleneck_after and not self.masks.has_bottleneck:
+            raise ValueError("latent.lift_bottleneck_after needs latent.masks.bottleneck")
+        if is_strict and (self.pause_tokens or self.size == 1):
+            raise ValueError(
+                "under a strict bottleneck only the latents after a block's first can carry the image, so it "
+                "needs latent.size of 2 or more, and no pause tokens. Or set latent.masks.bottleneck=slots"
+            )
+        if self.blanking.share and self.stage not in (1, 2):
+            raise ValueError(
+                f"latent.blanking is for stages 1 and 2. Stage {self.stage} shows no auxiliary image, so the "
+                "model would learn to answer about a part that it cannot see"
+            )
+        if self.pause_tokens and not self.has_blocks:
+            raise ValueError(f"latent.pause_tokens are for stages 2 and 3, but latent.stage is {self.stage}")
+        if self.pause_tokens and self.alignment_weight and self.alignment_gradient == "latents":
+            raise ValueError("pause tokens feed no latents back, so set latent.alignment_gradient=full")
+        if self.pause_tokens and self.alignment_weight and self.teacher_ema and self.teacher_stage == 2:
+            raise ValueError(
+                "with pause tokens, latent.teacher_ema has no latents to roll out. Name a latent.teacher, or "
+                "set latent.alignment_weight=0"
+            )
         return self
 
     @model_validator(mode="after")
@@ -290,6 +369,13 @@ class LatentRun(RunConfig):
     )
     report_chart_groups = (
         ChartGroup(
+            "Swap test",
+            "These are held-out losses after a row's first block. The gap is how much the loss rises with "
+            "the latents of a row whose answer differs. If it is near 0, the model bypasses its latents.",
+            f"(.*/)?({'|'.join(SWAP_METRICS)})",
+            split="eval",
+        ),
+        ChartGroup(
             "Latent health",
             "Latents that have collapsed have a rank near 1, a cosine above 0.9 or a slot cosine above 0.99. "
             "Such latents say little about their rows.",
@@ -311,6 +397,10 @@ class LatentRun(RunConfig):
     generate: GenerateSection = Field(default_factory=GenerateSection)
     """The settings of [`generate` and `eval --answers`](decoding.md#latent-reasoning)."""
 
+    @classmethod
+    def warnings_from(cls, settings: Mapping[str, Any], history: Mapping[str, Sequence[float]]) -> list[str]:
+        return bypass_warnings(settings, history)
+
     def without_teacher(self) -> Self:
         return self.model_copy(update={"latent": self.latent.model_copy(update={"alignment_weight": 0.0})})
 
@@ -319,7 +409,7 @@ class LatentRun(RunConfig):
 
     def settings_for_students(self) -> dict[str, Any]:
         """Returns settings under which this model, as a teacher, reads rows as it did in its training."""
-        trained = self.latent.model_dump()
+        trained = self.latent.model_dump() | {"masks": self.latent.masks_at(1, 1).model_dump()}
         return {"latent": {f"teacher_{key}": trained[key] for key in ("stage", "masks", "image_budget")}}
 
     def check_teacher_stage(self, teacher: RunConfig) -> None:
@@ -327,9 +417,9 @@ class LatentRun(RunConfig):
 
     def speed_options(self, has_gpu: bool, is_gathered: bool) -> dict[str, list[Any]]:
         options = dict(DECODER_OPTIONS)
-        if self.latent.has_blocks and is_gathered:
+        if self.latent.has_latents and is_gathered:
             options["latent.resident_weights"] = ["never", "always"]
-        if self.latent.has_blocks and has_gpu:
+        if self.latent.has_latents and has_gpu:
             options["latent.cuda_graph"] = [False, True]
         return options
 

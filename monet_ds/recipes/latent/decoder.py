@@ -1,7 +1,8 @@
 """Decodes a batch with a KV cache, and generates a block of latents after each `<abs_vis_token>`.
 
 As in training, the model is fed that token, then K latents, and then the closing token. Each latent is the
-final hidden state of the position before it.
+final hidden state of the position before it. Under a strict bottleneck, the reply runs twice, side by side:
+under the scoring mask to choose the tokens, and under the rollout's mask to produce the latents.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,7 +63,7 @@ class Reply:
     token_ids: list[int] = field(default_factory=list)
     """These leave out the slots and the token that ends the turn."""
     latents: list[Tensor] = field(default_factory=list)
-    """These are the latents that were fed, which may be substitutes."""
+    """These are the latents that were fed, which may be substitutes or the pause token's embedding."""
     is_finished: bool = False
     """This stays false if `generate.max_tokens` cut the reply short."""
     sampled: int = 0
@@ -74,9 +75,12 @@ class Reply:
 
 
 class Decoder:
-    def __init__(self, model: TrainableModel, row_tokenizer: RowTokenizer, config: LatentRun) -> None:
+    def __init__(
+        self, model: TrainableModel, row_tokenizer: RowTokenizer, config: LatentRun, masks: MaskSection
+    ) -> None:
         self._model, self._ids, self._settings = model, row_tokenizer.ids, config.generate
-        self._mask_settings, self._end_ids = config.latent.masks, set(row_tokenizer.end_ids)
+        self._mask_settings, self._end_ids = masks, set(row_tokenizer.end_ids)
+        self._feeds_back = not config.latent.pause_tokens
         self._sampler = Sampler(config.generate, row_tokenizer.text.tokenizer, row_tokenizer.ids)
         self.latent_size = config.generate.latent_size or config.latent.size
 
@@ -125,10 +129,11 @@ class Decoder:
         embeddings, ids = self._model.embed(token_ids), self._ids
         for row, (token, reply) in enumerate(zip(tokens, replies, strict=True)):
             if token == ids.slot:
-                latents = None if reply.substitutes is None else reply.substitutes.flatten(0, 1)
-                embeddings[row] = (
-                    context.last[row] if latents is None else latents[len(reply.latents) % len(latents)]
-                )
+                if reply.substitutes is not None:
+                    latents = reply.substitutes.flatten(0, 1)
+                    embeddings[row] = latents[len(reply.latents) % len(latents)]
+                elif self._feeds_back:
+                    embeddings[row] = context.next_latent[row]
                 reply.latents.append(embeddings[row].clone())
             else:
                 reply.token_ids.append(token)
@@ -140,7 +145,8 @@ class Decoder:
 class _Context:
     """Holds the KV cache, positions and roles of all tokens that have been fed.
 
-    Prompts are padded on the right, and the replies follow the padding.
+    Prompts are padded on the right, and the replies follow the padding. A reply that runs under both masks
+    has two entries in the cache for each token, and each of its two streams takes the other's for padding.
     """
 
     def __init__(
@@ -159,28 +165,45 @@ class _Context:
         )
         ends, columns = to_tensor(sequences.lengths, device), torch.arange(length, device=device)
         row_columns = columns.expand(rows, -1)
-        mask = None if self._roles.is_causal else self._roles.rollout_mask(row_columns, row_columns)
+        mask = None if self._roles.is_causal else self._roles.decoding_mask(row_columns, row_columns)
         self._cache = DynamicCache(config=self._decoder.config)
         output = decode_padded(self._decoder, inputs, mask, self._cache)
 
         is_padding, last = columns >= ends[:, None], (torch.arange(rows, device=device), ends - 1)
-        self._columns, self._position = torch.where(is_padding, -1, columns), sequences.positions[last]
+        self._in_rollout = (False, True) if mask_settings.bottleneck == "strict" else (True,)
+        self._columns = torch.where(is_padding, -1, columns)[:, None].expand(-1, len(self._in_rollout), -1)
+        """For each row and stream, this holds the column of each entry in the cache, or -1 for padding."""
+        self._position = sequences.positions[last]
         self.history = torch.where(is_padding, sequences.token_ids[:, :1], sequences.token_ids)
         """The repetition penalty reads these ids. Padding repeats the first token, so it adds no new one."""
-        self.last = output[last]
-        """This is the final hidden state at each row's last position, with the shape [rows, D]."""
+        self._outputs = output[last][:, None]
+
+    @property
+    def last(self) -> Tensor:
+        """Returns the [rows, D] final hidden states from which the next tokens are chosen."""
+        return self._outputs[:, 0]
+
+    @property
+    def next_latent(self) -> Tensor:
+        """Returns the same states under the rollout's mask."""
+        return self._outputs[:, -1]
 
     def append(self, token_ids: Tensor, embeddings: Tensor, is_slot: Tensor) -> None:
         """Feeds one more token to each row."""
-        self._columns = F.pad(self._columns, (0, 1), value=self._columns.shape[1])
+        (rows, streams, _), column = self._columns.shape, self.history.shape[1]
+        added = torch.where(torch.eye(streams, dtype=torch.bool, device=token_ids.device), column, -1)
+        self._columns = torch.cat([self._columns, added.expand(rows, -1, -1)], 2)
         self._roles = self._roles.changed(lambda values: F.pad(values, (0, 1)))
         self._roles.block[:, -1] = is_slot
         self._position, self.history = self._position + 1, torch.cat([self.history, token_ids[:, None]], 1)
-        inputs = DecoderInput(
-            embeddings[:, None], self._position[:, None], np.zeros((len(token_ids), 1), bool), []
-        )
-        mask = self._roles.rollout_mask(self._columns[:, -1:], self._columns)
-        self.last = decode_padded(self._decoder, inputs, mask, self._cache)[:, 0]
+        fed, positions = (each[:, None].expand(-1, streams, -1) for each in (embeddings, self._position))
+        inputs = DecoderInput(fed, positions, np.zeros((rows, streams), bool), [])
+        query = token_ids.new_full((rows, 1), column)
+        masks = [
+            self._roles.decoding_mask(query, keys, in_rollout)
+            for keys, in_rollout in zip(self._columns.unbind(1), self._in_rollout, strict=True)
+        ]
+        self._outputs = decode_padded(self._decoder, inputs, torch.cat(masks, 1), self._cache)
 
     def keep(self, rows: list[int]) -> None:
         """Drops all rows but these from the batch."""
@@ -188,4 +211,4 @@ class _Context:
         self._cache.batch_select_indices(index)
         self._roles = self._roles.changed(lambda values: values[index])
         self._columns, self._position = self._columns[index], self._position[index]
-        self.history, self.last = self.history[index], self.last[index]
+        self.history, self._outputs = self.history[index], self._outputs[index]

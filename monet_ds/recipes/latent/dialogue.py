@@ -20,6 +20,9 @@ SYSTEM_TEXT = "You are a helpful assistant."
 NAMING_KEYS = ("dataset_name", "sample_id")
 """The teacher cache knows a row by these keys of its `metadata`."""
 
+BOX_KEYS = ("bbox", "bboxes", "bboxs", "box", "boxes")
+"""The first of these that is not empty holds the boxes for `latent.blanking`."""
+
 _PARSER = RowParser(prefers_columns=False, image_tag=re.compile(f"<image>|{PLACEHOLDER}"))
 _BOXED_REQUEST = "\nPut your final answer within \\boxed{}."
 _SUBSETS_WITH_BOXED_REQUEST = ("Zebra_CoT_visual_search", "Zebra_CoT_count")
@@ -57,9 +60,10 @@ class DialogueWriter:
 
     def for_training(self, row: Fields) -> Dialogue:
         metadata = row["metadata"] if isinstance(row.get("metadata"), dict) else {}
-        conversation = self._normalised(
-            _PARSER.for_training(row, ["metadata"] if metadata else []), needs_answer=True
-        )
+        also_read = ["metadata"] if metadata else []
+        if self._settings.blanking.share and (name := box_key(row)):
+            also_read.append(name)
+        conversation = self._normalised(_PARSER.for_training(row, also_read), needs_answer=True)
         for key, value in metadata.items():
             if key not in NAMING_KEYS and not is_empty(value):
                 conversation.notes.add(unread_key(f"metadata.{key}"))
@@ -180,6 +184,10 @@ class DialogueWriter:
             return "".join(text if number % 2 else self._text.literal(text, notes) for number, text in texts)
 
         return (self._image_markup + PLACEHOLDER).join(map(keep_tags, pieces))
+
+
+def box_key(row: Fields) -> str | None:
+    return next((name for name in BOX_KEYS if not is_empty(row.get(name))), None)
 
 
 def with_placeholders(parts: Sequence[Part]) -> list[Part]:

@@ -23,8 +23,8 @@ class LatentCost:
             + decoder.training(*work_of(TokenSpans.up_to(sequences.lengths)))
             + self._head.training(len(batch.supervised))
         )
-        if not self._settings.has_blocks:
-            return total
+        if not self._settings.has_latents:
+            return total + self._of_teacher(batch)
         probed, supervised = probed_spans(batch), batch.supervised
         return (
             total

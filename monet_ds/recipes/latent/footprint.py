@@ -26,14 +26,14 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
     student, teacher, settings = model.student, model.teacher, model.settings
     decoder, tower = model.decoder, model.tower
     length, patches = batch.student.token_ids.shape[1], batch.images.patches
-    tokens = length + len(replayed_spans(batch))
+    tokens = length + len(replayed_spans(batch)) * settings.has_latents
     stack = trace_decoder(decoder, tokens)
     levels = model.backbone.feature_levels(tower)
     feature_vectors = levels * int(batch.student.is_image.sum())
     target_vectors = bool(settings.alignment_weight) * aligned_layers * len(batch.aligned)
 
     separate_teacher = teacher.pretrained if teacher else None
-    is_resident = settings.has_blocks and settings.resident_weights != "never"
+    is_resident = model.needs_preparation and settings.resident_weights != "never"
     kv_width_ratio = 2 * decoder.layers[0].self_attn.k_proj.out_features / decoder.config.hidden_size
     return Footprint(
         parts={"vision": tower, **decoder_parts(decoder, student.head)}
@@ -49,7 +49,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
         gathers=[
             (decoder.layers, 2),
             (student.head, 2),
-            (tower, 2 if settings.train_vision else int(not settings.has_blocks)),
+            (tower, 2 if settings.train_vision else int(not model.needs_preparation)),
             *embedding_gathers(decoder),
         ],
         step_gathers=_step_gathers(model, len(batch.student.slots)),
@@ -70,8 +70,8 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
 def _step_gathers(model: LatentModel, slots: int) -> list[tuple[nn.Module, int]]:
     """Counts the all-gathers of the passes before the main ones, as if the step's rows were one group."""
     settings, decoder, teacher = model.settings, model.decoder, model.teacher
-    if not settings.has_blocks:
-        return []
+    if not settings.has_latents:
+        return [(encoding_parts(model), 1)] if teacher else []
     gathers = [(encoding_parts(model), 1), (decoder, 1), (model.student.head, 1)]
     if settings.resident_weights == "never":
         # The rollout gathers the layers once per slot, and the probe in its forward and backward passes.

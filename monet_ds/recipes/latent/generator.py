@@ -1,8 +1,6 @@
 """Replies to questions with latent reasoning, and measures how much the answers depend on the latents."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -10,7 +8,6 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from monet_ds.data.archives import stored_at, under
 from monet_ds.data.rows import Fields, Measure
@@ -34,6 +31,7 @@ from monet_ds.recipes.latent.dialogue import Dialogue, plain_words
 from monet_ds.recipes.latent.diversity import measure_diversity
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.reader import LatentReader, files_among
+from monet_ds.recipes.latent.swapping import choose_donors
 from monet_ds.recipes.latent.tokenizing import TokenizedRow
 from monet_ds.utils.hashing import digest
 
@@ -51,16 +49,21 @@ class LatentGenerator(Generator):
         """Images are looked for in `folder`, and then in `data.image_root`."""
         super().__init__(config)
         self._row_tokenizer, self._roots = reader.row_tokenizer, (folder, config.data.image_root)
-        self.fingerprint = digest(reader.fingerprint, self._roots)
-        self.report_entries = {
-            "latent_size": config.generate.latent_size or config.latent.size,
-            "image_budget": config.latent.image_budget.model_dump(exclude_none=True),
-        }
+        self._reader, self.fingerprint = reader, digest(reader.fingerprint, self._roots)
         if (stage := config.latent.stage) in (1, 2):
             self.start_notes = [
                 f"This is a stage {stage} model. It was trained to be shown auxiliary images, "
                 "and gets none here."
             ]
+
+    @property
+    def report_entries(self) -> Mapping[str, Any]:  # type: ignore[override]
+        latent, masks = self.config.latent, self._reader.masks
+        return {
+            "latent_size": self.settings.latent_size or latent.size,
+            "image_budget": latent.image_budget.model_dump(exclude_none=True),
+            **({"bottleneck": masks.bottleneck} if masks.has_bottleneck else {}),
+        }
 
     def row_of(self, prompt: TypedPrompt) -> Fields:
         return {"question": prompt.text, "images": [str(image.absolute()) for image in prompt.images]}
@@ -114,8 +117,8 @@ class LatentGenerator(Generator):
     def complete(
         self, model: Any, batch: PromptBatch, show: Callable[[str], None] | None
     ) -> list[Completion]:
-        decoder, (layouts, images) = Decoder(model.student, self._row_tokenizer, self.config), batch.inputs
-        replies = list(map(Reply, batch.rngs, batch.variants))
+        decoder = Decoder(model.student, self._row_tokenizer, self.config, self._reader.masks)
+        (layouts, images), replies = batch.inputs, list(map(Reply, batch.rngs, batch.variants))
 
         def text_of(reply: Reply) -> str:
             return self._row_tokenizer.text.tokenizer.decode(
@@ -144,9 +147,18 @@ class LatentGenerator(Generator):
         return plain_words(text)
 
     def closing_notes(self, completions: Sequence[Completion]) -> list[str]:
-        if any(completion.latents is not None and len(completion.latents) for completion in completions):
+        settings, remedy = (
+            self.config.latent,
+            "To start every reply with a block, set generate.force_latents=true.",
+        )
+        without = sum(completion.latents is None or not len(completion.latents) for completion in completions)
+        if without and self._reader.masks.has_bottleneck:
+            return [
+                f"{without} of {len(completions)} replies have no latent block, so under the bottleneck they "
+                f"saw no image. {remedy}"
+            ]
+        if without < len(completions):
             return []
-        settings = self.config.latent
         if not settings.has_blocks:
             return [
                 f"No reply has latents. Only stages 2 and 3 teach them, and this model's is {settings.stage}."
@@ -158,7 +170,6 @@ class LatentGenerator(Generator):
         ]
         if not all(completion.is_finished for completion in completions):
             causes.insert(0, "generate.max_tokens cut the replies before their first block.")
-        remedy = "To start every reply with a block, set generate.force_latents=true."
         return ["\n  ".join(["No reply has latents. The likely causes are:", *causes]) + f"\n{remedy}"]
 
     def extra_metrics(self, replies: ScoredReplies, regenerate: Regenerate | None) -> dict[str, float | None]:
@@ -175,9 +186,13 @@ class LatentGenerator(Generator):
         metrics: dict[str, float | None] = {"trigger_rate": len(latents) / len(completions)}
         if regenerate is None:
             return metrics
+        if self.config.latent.pause_tokens:  # They are the same in every row, so there is nothing to swap.
+            latents = {}
+        numbers, rng = list(latents), np.random.default_rng(self.config.seed)
+        donors = choose_donors([rows[n]["expected"] for n in numbers], [groups[n] for n in numbers], rng)
         variants = {
             "zeroed": {number: torch.zeros_like(row_latents) for number, row_latents in latents.items()},
-            "swapped": swapped(latents, groups, self.config.seed),
+            "swapped": {numbers[row]: latents[numbers[donor]] for row, donor in donors.items()},
         }
         for name, substitutes in variants.items() if self.settings.swap_test else ():
             for number, rerun in regenerate(f"with latents {name}, batch", substitutes).items():
@@ -202,23 +217,6 @@ class LatentGenerator(Generator):
         if _exists(in_folder := folder / name):
             return in_folder
         return in_image_root if _exists(in_image_root := under(image_root, name)) else in_folder
-
-
-def swapped(latents: Mapping[int, Tensor], groups: Mapping[int, Hashable], seed: int) -> dict[int, Tensor]:
-    """Gives each reply the latents of a reply to another question. Replies to one question share a group.
-
-    The pairing is random, since neighbouring rows often share an image or an answer.
-    """
-    by_group = defaultdict(list)
-    for number in sorted(latents):
-        by_group[groups[number]].append(number)
-    members = list(by_group.values())
-    order = [members[index] for index in np.random.default_rng(seed).permutation(len(members))]
-    return {
-        number: latents[donor]
-        for index, numbers in enumerate(order if len(order) > 1 else ())
-        for number, donor in zip(numbers, itertools.cycle(order[index - 1]))
-    }
 
 
 def _is_reply(message: Any) -> bool:

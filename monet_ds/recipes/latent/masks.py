@@ -54,8 +54,8 @@ class Roles:
         )
         return scoring, rollout
 
-    def rollout_mask(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Returns the rollout's mask for decoding. `queries` and `keys` are columns, with -1 for padding.
+    def decoding_mask(self, queries: Tensor, keys: Tensor, in_rollout: bool = True) -> Tensor:
+        """Returns the mask for decoding. `queries` and `keys` are columns, with -1 for padding.
 
         Padding attends only to padding, itself included, so that no query's softmax is empty. It takes the
         role of the first token, which is text that no rule hides.
@@ -63,7 +63,7 @@ class Roles:
         rows = torch.arange(len(queries), device=queries.device)[:, None, None]
         queries, keys = queries[:, :, None], keys[:, None, :]
         mask = (keys <= queries) & ((keys < 0) == (queries < 0))
-        return mask & self._sees(True, rows, queries.clamp(min=0), keys.clamp(min=0))
+        return mask & self._sees(in_rollout, rows, queries.clamp(min=0), keys.clamp(min=0))
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Roles":
         """Returns a copy in which `change` has been applied to every tensor."""
@@ -76,6 +76,7 @@ class Roles:
         mask_settings = self.mask_settings
         return not (
             self.hides_images
+            or mask_settings.has_bottleneck
             or mask_settings.hide_slots
             or mask_settings.hide_question_images
             or mask_settings.confine_observations
@@ -85,11 +86,16 @@ class Roles:
         """Returns whether each query may attend to its key, leaving causality aside."""
         query, key = (rows, queries), (rows, keys)
         block, sees = self.block[query], torch.ones_like(keys, dtype=torch.bool)
+        # A strict bottleneck scores with blind slots, so only the latents that they are fed carry an image.
+        slots_see_images = in_rollout or self.mask_settings.bottleneck != "strict"
         if self.hides_images:
             image = self.auxiliary_image[key]
-            sees = (image == 0) | (image == block)
+            sees = (image == 0) | ((image == block) & slots_see_images)
             if in_rollout:
                 sees = sees | (self.in_lead_in[query] | (block > 0))
+        if self.mask_settings.has_bottleneck:
+            may_look = self.is_question_image[query] | ((block > 0) & slots_see_images)
+            sees = sees & (~self.is_question_image[key] | may_look)
         if self.mask_settings.hide_slots:
             sees = sees & ((self.block[key] == 0) | (block > 0))
         if self.mask_settings.hide_question_images:

@@ -11,9 +11,9 @@ only through z. ZeRO-3 can backpropagate through a graph only once, so g is comp
 1. The rollout computes the values of z, without an autograd graph, and keeps its KV cache.
 2. The probe computes g, with the weights held constant. Tokens before a row's first latent cannot depend on
    z, so the probe skips them and reads the rollout's KV cache instead.
-3. The main pass backpropagates loss + <g, z> once, where z is its own output before each slot. In stage 2
-   the rollout and the loss use different attention masks. The same forward call therefore also replays the
-   rollout from the first auxiliary image to the last slot, as a branch that shares the start of the row.
+3. The main pass backpropagates loss + <g, z> once, where z is its own output before each slot. In stage 2,
+   and under a strict bottleneck, the rollout and the loss use different attention masks. The same forward
+   call therefore also replays the rollout up to the last slot, as a branch that shares the start of the row.
 
 The weights stay the same throughout a step, so `preparation.py` makes the first two passes for all of its
 micro-batches together. Only the main pass runs once for each.
@@ -37,6 +37,7 @@ from monet_ds.models.multimodal import DecoderInput, ImageFeatures, Images, deco
 from monet_ds.models.token_spans import TokenSpans
 from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch, Sequences
+from monet_ds.recipes.latent.bypass import SWAP_METRICS
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.rollout import Rollout
 from monet_ds.recipes.latent.teacher import Teacher
@@ -69,6 +70,16 @@ def alignment_sum(
 
 
 @dataclass(frozen=True)
+class Swap:
+    """Holds the latents of other rows, which the swap test feeds to a held-out micro-batch."""
+
+    has_donor: np.ndarray
+    """This is true for each row that is tested."""
+    latents: Tensor
+    """These fill the slots of the tested rows."""
+
+
+@dataclass(frozen=True)
 class RolledOutBatch:
     """Holds a micro-batch with the results of the passes that come before its main pass."""
 
@@ -76,8 +87,10 @@ class RolledOutBatch:
     features: ImageFeatures | None
     """This is None if the main pass must run the vision tower itself, in order to train it."""
     latents: Tensor
-    latent_grad: Tensor | None
+    """This is empty with pause tokens."""
+    latent_grad: Tensor | None = None
     """This is the gradient of the scaled loss with respect to the latents. It is None in evaluation."""
+    swap: Swap | None = None
 
     @property
     def counts(self) -> Mapping[str, float]:
@@ -107,6 +120,11 @@ class LatentModel(nn.Module):
         return self._ema_parameters(1)
 
     @property
+    def needs_preparation(self) -> bool:
+        """Returns whether a rollout or an online teacher must run before the main pass."""
+        return self.settings.has_latents or self.teacher is not None
+
+    @property
     def decoder(self) -> Any:
         return self.student.decoder
 
@@ -121,17 +139,21 @@ class LatentModel(nn.Module):
     def encode(self, images: Images) -> ImageFeatures:
         return self.backbone.encode_images(self.tower, images)
 
-    def plain_loss(self, batch: LatentBatch) -> Loss:
-        """Returns the loss of a stage without latents."""
-        inputs = embed(self.student, batch.student, self.encode(batch.images))
+    def plain_loss(self, batch: LatentBatch, features: ImageFeatures | None = None) -> Loss:
+        """Returns the loss of a model that feeds no latents back."""
+        inputs = embed(self.student, batch.student, features or self.encode(batch.images))
         return Loss(self._main_pass(inputs, batch, replays=False)[0])
 
     def loss(self, rolled_out: RolledOutBatch, backprop: Backprop | None) -> Loss:
         """Runs the main pass. Every rank calls the same ZeRO-3 modules, whatever its own rows hold."""
         batch, latents, slots = rolled_out.batch, rolled_out.latents, rolled_out.batch.student.slots
+        if not self.settings.has_latents:
+            return self.plain_loss(batch, rolled_out.features)
         inputs = embed(self.student, batch.student, rolled_out.features or self.encode(batch.images))
         slot_index = to_tensor(np.stack([slots.rows, slots.columns]), latents.device)
         inputs = replace(inputs, embeddings=inputs.embeddings.index_put(tuple(slot_index), latents))
+        if rolled_out.swap:
+            return self._swap_pass(inputs, batch, rolled_out.swap)
         sums, outputs = self._main_pass(inputs, batch, replays=backprop is not None)
         if backprop is None or rolled_out.latent_grad is None:
             return Loss(sums)
@@ -148,10 +170,7 @@ class LatentModel(nn.Module):
         The weights of `student` must be constant.
         """
         embeddings, spans = rollout.inputs.embeddings, probed_spans(batch)
-        scored = np.flatnonzero(spans.covers(batch.supervised.rows, batch.supervised.columns))
-        index, rows = to_tensor(np.stack([scored, batch.supervised.within(spans)[scored]]), embeddings.device)
-        targets = Targets(rows, batch.targets.token_ids[index], batch.targets.weights[index])
-
+        targets = _targets_in(spans, batch)[1]
         spans, decoder = spans.or_filler(), student.decoder
         inputs = rollout.inputs.packed([spans])
         inputs.embeddings.requires_grad_()
@@ -183,15 +202,60 @@ class LatentModel(nn.Module):
             all_spans, before_slots, packed = [trunk], slots.within(trunk) - 1, inputs.packed([trunk])
         states = self._states(self.decoder, packed, packing_for(self.decoder, all_spans, embeddings))
         sums = {CROSS_ENTROPY: self.student.head(states[-1][None], targets=batch.targets)}
-        with torch.set_grad_enabled(replays and self.settings.alignment_gradient == "full"):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.settings.alignment_gradient == "full"):
             sums[ALIGNMENT] = self._alignment(states, trunk, batch)
         return sums, states[-1].index_select(0, to_tensor(before_slots, embeddings.device))
 
-    def _states(self, decoder: Any, inputs: DecoderInput, packing: Packing) -> list[Tensor]:
-        """Returns the hidden states of all layers if they are all aligned, and else only the final ones."""
+    def _swap_pass(self, inputs: DecoderInput, batch: LatentBatch, swap: Swap) -> Loss:
+        """Returns a held-out batch's losses, with the swap test's as metrics.
+
+        Two branches share the start of each tested row, and run again from its first slot: one with zeros,
+        and one with another row's latents.
+        """
+        sequences, slots, embeddings = batch.student, batch.student.slots, inputs.embeddings
+        lengths, trunk = sequences.lengths, TokenSpans.up_to(sequences.lengths, sequences.scoring)
+        tail = TokenSpans(np.where(swap.has_donor, slots.starts(lengths), lengths), lengths, trunk.rule)
+        all_spans = [trunk, tail, tail] if len(tail) else [trunk]
+        packed, (zeroed_start, swapped_start) = inputs.packed(all_spans), (len(trunk), len(trunk) + len(tail))
+        slot_index = to_tensor(slots.within(tail)[swap.has_donor[slots.rows]], embeddings.device)
+        packed.embeddings[0, zeroed_start + slot_index] = 0
+        packed.embeddings[0, swapped_start + slot_index] = swap.latents
+        packing = packing_for(self.decoder, all_spans, embeddings)
+        *earlier, final = self._states(self.decoder, packed, packing, kept=len(trunk))
+
+        own, (index, again) = batch.targets, _targets_in(tail, batch)
+        targets = Targets(
+            torch.cat([own.rows, zeroed_start + again.rows, swapped_start + again.rows]),
+            torch.cat([own.token_ids, again.token_ids, again.token_ids]),
+            torch.cat([own.weights, again.weights, again.weights]),
+        )
+        losses = torch.zeros_like(targets.weights, dtype=torch.float32)
+        self.student.head(final[None], targets=targets, token_losses=losses)
+        whole, zeroed, swapped = (losses * targets.weights).split([len(own.rows), len(index), len(index)])
+        compared = whole[index], zeroed, swapped, swapped - whole[index]
+        alignment = self._alignment([*earlier, final[: len(trunk)]], trunk, batch)
+        return Loss(
+            {CROSS_ENTROPY: whole.sum(), ALIGNMENT: alignment},
+            metrics={
+                name: (values.sum(), again.weights.sum())
+                for name, values in zip(SWAP_METRICS, compared, strict=True)
+            },
+        )
+
+    def _states(
+        self, decoder: Any, inputs: DecoderInput, packing: Packing, kept: int | None = None
+    ) -> list[Tensor]:
+        """Returns the hidden states of all layers if they are all aligned, and else only the final ones.
+
+        If `kept` is given, the earlier layers keep only that many tokens, to save memory.
+        """
         states: list[Tensor] = []
+
+        def record(layer: Tensor) -> None:
+            states.append(layer if kept is None else layer[:kept].clone())
+
         keeps_all_layers = self.settings.alignment_weight and self.settings.alignment_layers == "all"
-        final = decode(decoder, inputs, packing, states.append if keeps_all_layers else None)
+        final = decode(decoder, inputs, packing, record if keeps_all_layers else None)
         return [*states, final.flatten(0, 1)]
 
     def _alignment(self, states: list[Tensor], spans: TokenSpans, batch: LatentBatch) -> Tensor:
@@ -226,12 +290,22 @@ def probed_spans(batch: LatentBatch) -> TokenSpans:
 def replayed_spans(batch: LatentBatch) -> TokenSpans:
     """Returns the tokens that the main pass runs a second time, under the rollout's mask.
 
-    There are none in stage 3, where the rollout and the loss use the same mask.
+    They start where the two masks part: at the first auxiliary image or, under a strict bottleneck, at the
+    token that opens the first block. Otherwise there are none.
     """
     sequences = batch.student
-    return TokenSpans(
-        sequences.lead_ins.starts(sequences.lengths), sequences.slots.ends - 1, sequences.rollout
-    )
+    starts = sequences.lead_ins.starts(sequences.lengths)
+    if sequences.mask_settings.bottleneck == "strict":
+        starts = np.minimum(starts, sequences.slots.starts(sequences.lengths) - 1)
+    return TokenSpans(starts, sequences.slots.ends - 1, sequences.rollout)
+
+
+def _targets_in(spans: TokenSpans, batch: LatentBatch) -> tuple[Tensor, Targets]:
+    """Returns which of the batch's targets lie in `spans`, and those targets among the spans' tokens."""
+    supervised, targets = batch.supervised, batch.targets
+    scored = np.flatnonzero(spans.covers(supervised.rows, supervised.columns))
+    index, rows = to_tensor(np.stack([scored, supervised.within(spans)[scored]]), targets.weights.device)
+    return index, Targets(rows, targets.token_ids[index], targets.weights[index])
 
 
 def _scaled(sums: Mapping[str, Tensor], scales: Mapping[str, float]) -> Tensor:

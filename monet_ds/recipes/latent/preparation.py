@@ -87,12 +87,13 @@ class Preparation:
     def __init__(self, model: LatentModel, memory: RolloutMemory, backprop: Backprop | None) -> None:
         self._model, self._rollout_memory, self._backprop = model, memory, backprop
         self._device = model.decoder.rotary_emb.inv_freq.device
+        self._trains_tower = backprop is not None and model.settings.train_vision
         memory.decide(model, lambda: resident_bytes(model), backprop)
 
     def can_share_tower(self, batches: Sequence[LatentBatch]) -> bool:
         """Returns whether a trainable vision tower can run just once for the rollout and the main pass."""
-        trains_tower = self._backprop is not None and self._model.settings.train_vision
-        return trains_tower and len(batches) == 1 and self._rollout_memory.keeps_gathered
+        has_one_rollout = self._model.settings.has_latents and len(batches) == 1
+        return self._trains_tower and has_one_rollout and self._rollout_memory.keeps_gathered
 
     def run_with_tower(self, batch: LatentBatch) -> RolledOutBatch:
         """Prepares a step's only micro-batch from within its main pass, and keeps the tower's graph."""
@@ -110,6 +111,8 @@ class Preparation:
         groups = split_into_groups(batches, model, memory.group_bytes, lockstep=not memory.keeps_gathered)
         with self._constant(encoding_parts(model)) as parts, inference(parts):
             encoded = [self._encode(parts, group, len(groups) > 1) for group in groups]
+        if not model.settings.has_latents:  # Pause tokens need only the teacher.
+            return [self._trimmed(*pair, torch.empty(0), None) for group in encoded for pair in group]
         with self._constant(model.student, unused_in_rollout(model, self._backprop is not None)) as student:
             return [batch for group in encoded for batch in self._roll_out(student, group)]
 
@@ -188,14 +191,16 @@ class Preparation:
 
         slots = [len(batch.student.slots) for batch in batches]
         grads = grad.split(slots) if backprop else [None] * len(batches)
-        trains_tower = backprop is not None and model.settings.train_vision
-        for batch, batch_features, batch_latents, batch_grad in zip(
-            batches, features, latents.split(slots), grads, strict=True
-        ):
-            # Unless the main pass runs the tower, the pixels are dropped to avoid copying them.
-            images = batch.images if trains_tower else replace(batch.images, patches=torch.empty(0))
-            trimmed = replace(batch, images=images, teacher=None)
-            yield RolledOutBatch(trimmed, None if trains_tower else batch_features, batch_latents, batch_grad)
+        yield from map(self._trimmed, batches, features, latents.split(slots), grads)
+
+    def _trimmed(
+        self, batch: LatentBatch, features: ImageFeatures, latents: Tensor, grad: Tensor | None
+    ) -> RolledOutBatch:
+        """Keeps the pixels if the main pass runs the tower, and else the features, to avoid copying both."""
+        if self._trains_tower:
+            return RolledOutBatch(replace(batch, teacher=None), None, latents, grad)
+        images = replace(batch.images, patches=torch.empty(0))
+        return RolledOutBatch(replace(batch, images=images, teacher=None), features, latents, grad)
 
     def _join(self, batches: Sequence[LatentBatch]) -> LatentBatch:
         """Returns the rows of all `batches` as one batch on the device, without images."""
@@ -205,6 +210,7 @@ class Preparation:
             Images(torch.empty(0), batches[0].images.grids[:0]),
             rows=0,
             settings=self._model.settings,
+            masks=batches[0].student.mask_settings,
             teacher=None,
             teacher_states=torch.cat(to_device(states, self._device), 1) if states else None,
         )

@@ -1,6 +1,7 @@
 """Reads and collates rows for the latent recipe. It needs the processor but no weights."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,16 +11,24 @@ from PIL import Image
 from torch import Tensor
 
 from monet_ds.data.archives import stored_at, under
-from monet_ds.data.images import ImageSource
+from monet_ds.data.images import Box, ImageSource
 from monet_ds.data.notes import IMAGE_ADVICE, Advice
-from monet_ds.data.reader import Role, Span
+from monet_ds.data.reader import BatchPosition, Role, Span
 from monet_ds.data.rows import DroppedRow, Fields, Measure
+from monet_ds.generation.scoring.extraction import answer_in
 from monet_ds.models.backbones.families import vision_backbone
 from monet_ds.models.checkpoint import Checkpoint
 from monet_ds.models.new_tokens import NewTokens
-from monet_ds.recipes.latent.batch import LatentBatch, stack_students, stack_teachers, token_weights
+from monet_ds.recipes.latent.batch import (
+    HeldOutRow,
+    LatentBatch,
+    stack_students,
+    stack_teachers,
+    token_weights,
+)
+from monet_ds.recipes.latent.blanking import BLANKING_ADVICE, boxes_to_blank
 from monet_ds.recipes.latent.config import LatentRun
-from monet_ds.recipes.latent.dialogue import Dialogue
+from monet_ds.recipes.latent.dialogue import Dialogue, plain_words
 from monet_ds.recipes.latent.layout import Layout
 from monet_ds.recipes.latent.tokenizing import RowTokenizer, TokenizedRow
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
@@ -27,9 +36,10 @@ from monet_ds.utils.hashing import code_digest, digest
 
 _KEYS_THAT_AFFECT_MEASURE = {
     *("stage", "size", "image_budget", "turns", "merge_crops"),
-    *("alignment", "require_observations", "only_observations"),
+    *("alignment", "require_observations", "only_observations", "blanking"),
 }
 _NO_BLOCK = "no auxiliary image, and so no latent block"
+_UNSEEN_IMAGE = "a question's image that no latent block follows, and that the bottleneck therefore hides"
 _NO_ALIGNMENT = "nothing for the alignment loss to score"
 _NO_CROSS_ENTROPY = "nothing for the cross-entropy to score"
 
@@ -42,6 +52,7 @@ class Sample(NamedTuple):
     teacher: Layout | None = None
     teacher_pictures: Sequence[Image.Image] = ()
     cached: Tensor | None = None
+    held_out: HeldOutRow | None = None
 
 
 class LatentReader:
@@ -49,6 +60,8 @@ class LatentReader:
 
     def __init__(self, config: LatentRun, checkpoint: Checkpoint) -> None:
         self._data, self.settings = config.data, config.latent
+        self.masks = config.latent.masks
+        """These masks are in force now. The recipe replaces them when it lifts the bottleneck."""
         self.backbone = vision_backbone(checkpoint)
         self.processor = self.backbone.load_processor()
         self.new_tokens = NewTokens.add(self.processor.tokenizer, LATENT_TOKENS, config.seed)
@@ -63,13 +76,16 @@ class LatentReader:
             self.row_tokenizer.image_rules,
             config.latent.model_dump(include=_KEYS_THAT_AFFECT_MEASURE),
             bool(self.settings.alignment_weight),
+            self.masks.has_bottleneck,
             config.data.model_dump(mode="json", include={"max_length", "image_root"}),
         )
 
     def measure(self, fields: Fields) -> Measure:
         (dialogue, images), settings = self.parse(fields), self.settings
         length = self.tokenize_for_student(dialogue, images).length
+        self._boxes(fields, dialogue, images)  # This checks the boxes, and notes any that cannot be used.
         lacks = {
+            _UNSEEN_IMAGE: settings.masks.has_bottleneck and dialogue.is_auxiliary[-1:] == [False],
             _NO_BLOCK: settings.has_blocks and not any(dialogue.is_auxiliary),
             _NO_ALIGNMENT: settings.alignment_weight and not self.has_targets(dialogue),
             _NO_CROSS_ENTROPY: settings.only_observations and not dialogue.has_observed_words,
@@ -77,9 +93,18 @@ class LatentReader:
         return Measure(length, files_among(images), dialogue.notes | {note for note in lacks if lacks[note]})
 
     def decode(self, fields: Fields, rng: np.random.Generator) -> Sample:
-        dialogue, images = self.parse(fields)
-        student = self.tokenize_for_student(dialogue, images)
-        sample = Sample(student.lay_out(), student.pictures())
+        return self.decode_in_batch(fields, rng, None)
+
+    def decode_in_batch(
+        self, fields: Fields, rng: np.random.Generator, batch_position: BatchPosition | None
+    ) -> Sample:
+        """Decodes a row. A held-out row is never blanked, and records its answer for the swap test."""
+        (dialogue, images), held_out = self.parse(fields), None
+        student, boxes = self.tokenize_for_student(dialogue, images), self._boxes(fields, dialogue, images)
+        if batch_position and batch_position.is_held_out:
+            held_out = HeldOutRow(batch_position.number, answer_in(plain_words(dialogue.turns[-1].text)))
+        is_blanked = boxes and not held_out and rng.random() < self.settings.blanking.share
+        sample = Sample(student.lay_out(), student.pictures(boxes if is_blanked else ()), held_out=held_out)
         if not self._teacher_runs:
             return sample._replace(cached=self.read_cached(fields) if self.read_cached else None)
         teacher = self.tokenize_for_teacher(dialogue, images)
@@ -95,7 +120,12 @@ class LatentReader:
         remedy = (
             "latent.alignment=pooled" if by_observations else "latent.merge_crops=true for a tool's crops"
         )
-        return IMAGE_ADVICE | {
+        own = {
+            _UNSEEN_IMAGE: Advice(
+                "The bottleneck shows a question's image only to the latent blocks after it, but no row has "
+                "one. Add auxiliary images to the answers, or set latent.masks.bottleneck=none.",
+                stops_training=True,
+            ),
             _NO_BLOCK: Advice(
                 f"No answer has an auxiliary image, so stage {settings.stage} has no latents to train. For "
                 "ordinary SFT, set latent.stage=plain."
@@ -111,19 +141,20 @@ class LatentReader:
                 stops_training=True,
             ),
         }
+        return IMAGE_ADVICE | BLANKING_ADVICE | own
 
     def collate(self, samples: Sequence[Sample]) -> LatentBatch:
         filled = samples or [Sample(self.row_tokenizer.filler(), teacher=self.row_tokenizer.filler())]
-        students, pictures, teachers, teacher_pictures, cached = zip(*filled, strict=True)
+        students, pictures, teachers, teacher_pictures, cached, held_out = zip(*filled, strict=True)
         teacher, settings = None, self.settings
         if self._teacher_runs:
             images = None if settings.teacher_has_same_images else self.row_tokenizer.pixels(teacher_pictures)
             teacher = stack_teachers(teachers, images, settings)
         stored = [targets for targets in cached if targets is not None]
         targets = torch.cat(stored, 1) if stored else None
-        return stack_students(
-            students, self.row_tokenizer.pixels(pictures), len(samples), settings, teacher, targets
-        )
+        pixels = self.row_tokenizer.pixels(pictures)
+        batch = stack_students(students, pixels, len(samples), settings, self.masks, teacher, targets)
+        return replace(batch, held_out=tuple(filter(None, held_out)))
 
     def preview(self, sample: Sample) -> list[Span]:
         layout = sample.student
@@ -165,6 +196,10 @@ class LatentReader:
     def tokenize_for_teacher(self, dialogue: Dialogue, images: list[ImageSource]) -> TokenizedRow:
         settings = self.settings
         return self.row_tokenizer.tokenize(dialogue, images, settings.teacher_stage, settings.teacher_budget)
+
+    def _boxes(self, fields: Fields, dialogue: Dialogue, images: list[ImageSource]) -> list[Box]:
+        blanking = self.settings.blanking
+        return boxes_to_blank(fields, dialogue, images, blanking.units) if blanking.share else []
 
 
 def files_among(images: Iterable[ImageSource]) -> list[Path]:

@@ -20,6 +20,7 @@ from monet_ds.models.loading import Placement
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.models.weights import Weight
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
+from monet_ds.recipes.latent.bypass import SWAP_METRICS
 from monet_ds.recipes.latent.cache.identity import identify_cache
 from monet_ds.recipes.latent.cache.monet_files import MonetFiles
 from monet_ds.recipes.latent.cache.precompute import Precomputation
@@ -34,12 +35,13 @@ from monet_ds.recipes.latent.objective import LatentModel
 from monet_ds.recipes.latent.preparation import Preparation
 from monet_ds.recipes.latent.reader import LatentReader
 from monet_ds.recipes.latent.rollout_memory import RolloutMemory
+from monet_ds.recipes.latent.swapping import SwapTest
 from monet_ds.recipes.latent.teacher import Teacher, TeacherPlan
 from monet_ds.recipes.pretrained import PretrainedRecipe, Usage
-from monet_ds.recipes.saved_settings import save_settings
+from monet_ds.recipes.saved_settings import read_settings, save_settings
 from monet_ds.utils.errors import UserError
 
-_SAVED_KEYS = {"stage", "size", "image_budget", "masks", "train_vision"}
+_SAVED_KEYS = {"stage", "size", "image_budget", "pause_tokens", "train_vision"}
 
 
 class LatentRecipe(PretrainedRecipe):
@@ -66,6 +68,8 @@ class LatentRecipe(PretrainedRecipe):
         if self.teacher_plan and self.teacher_plan.checkpoint is not checkpoint:
             self.bases = {**self.bases, "latent.teacher": self.teacher_plan.checkpoint}
         self._collapse, self._rollout_memory = CollapseWatch(), RolloutMemory(config)
+        self._swap_test = SwapTest(config.seed)
+        self.held_out_metric_names = SWAP_METRICS if self.settings.has_latents else ()
         self._cache_precision: Precision | None = None
 
     @classmethod
@@ -143,11 +147,8 @@ class LatentRecipe(PretrainedRecipe):
         return model.student
 
     def describe(self, folder: Path) -> None:
-        save_settings(
-            "latent",
-            self.settings.model_dump(include=_SAVED_KEYS) | self.config.data.saved_settings(),
-            folder,
-        )
+        settings = self.settings.model_dump(include=_SAVED_KEYS) | {"masks": self.reader.masks.model_dump()}
+        save_settings("latent", settings | self.config.data.saved_settings(), folder)
 
     def usage(self) -> Usage:
         usage = (
@@ -159,7 +160,23 @@ class LatentRecipe(PretrainedRecipe):
         warning = (
             " Its `generate`, like vLLM, feeds back no latents. To serve the model, use `monet-ds serve`."
         )
-        return usage._replace(note=note + warning * self.settings.has_blocks)
+        if self.settings.pause_tokens:
+            warning = " Its `generate` does not fill a block with pause tokens, as `monet-ds serve` does."
+        masks, needs_mask = self.reader.masks, None
+        if masks.has_bottleneck:
+            needs_mask = (
+                f"This model needs its bottleneck mask (`{masks.bottleneck}`) at inference: only its latent "
+                "slots may attend to the question's images. monet-ds applies the mask, which "
+                "latent_config.json records. Transformers and vLLM do not, so their outputs are not "
+                "this model's."
+            )
+        return usage._replace(note=note + warning * self.settings.has_blocks, warning=needs_mask)
+
+    def set_step(self, step: int, total_steps: int) -> None:
+        self.reader.masks = self.settings.masks_at(step, total_steps)
+
+    def start_scoring(self) -> None:
+        self._swap_test = SwapTest(self.config.seed)
 
     def adopt_weights(self, model: LatentModel, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
         """Drops the stored weights of an EMA teacher if this model has no such teacher."""
@@ -177,14 +194,18 @@ class LatentRecipe(PretrainedRecipe):
 
         If the training pass can reuse their run of the vision tower, this leaves them for `loss` to run.
         """
-        if not self.settings.has_blocks:
+        batches = [batch.under(self.reader.masks) for batch in batches]
+        if not model.needs_preparation:
             return batches
         preparation = Preparation(model, self._rollout_memory, backprop)
         model.shares_tower = preparation.can_share_tower(batches)
-        return batches if model.shares_tower else preparation.run(batches)
+        if model.shares_tower:
+            return batches
+        prepared = preparation.run(batches)
+        return self._swap_test.pair(prepared) if self.settings.has_latents and not backprop else prepared
 
     def loss(self, model: LatentModel, batch: Any, backprop: Backprop | None) -> Loss:
-        if not self.settings.has_blocks:
+        if not model.needs_preparation:
             return model.plain_loss(batch)
         if model.shares_tower:
             batch = Preparation(model, self._rollout_memory, backprop).run_with_tower(batch)
@@ -198,6 +219,16 @@ class LatentRecipe(PretrainedRecipe):
         notes = list(super().start_notes)
         if self.settings.cuda_graph and distributed.device().type != "cuda":
             notes.append("latent.cuda_graph needs a GPU, so it is not used here.")
+        if self.settings.has_latents and not (self.config.data.eval or self.config.data.scores_from_train):
+            notes.append(
+                "Without data.eval or data.holdout, no swap test shows whether the latents are used."
+            )
+        trained = read_settings("latent", self.bases["model.path"].folder).get("masks", {})
+        if trained.get("bottleneck", "none") != "none" and not self.settings.masks.has_bottleneck:
+            notes.append(
+                "model.path was trained under a bottleneck. This run lifts it, as latent.masks.bottleneck "
+                "is none."
+            )
         if self._cache_precision not in (None, precision := choose_precision(self.config)):
             notes.append(
                 f"The teacher cache was computed in {self._cache_precision}, and this run is in "

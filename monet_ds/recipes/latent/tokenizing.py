@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from monet_ds.data.images import ImageSource, Size, image_size, load_image
+from monet_ds.data.images import Box, ImageSource, Size, image_size, load_image
 from monet_ds.data.notes import CORRECTED
 from monet_ds.data.text import TextEncoder, too_long
 from monet_ds.models.backbones.qwen_vl import QwenVLBackbone, pixels_per_token
@@ -26,8 +26,12 @@ class TokenizedRow(NamedTuple):
     """These are the images that appear in the layout, with their target sizes."""
     lay_out: Callable[[], Layout]
 
-    def pictures(self) -> list[Image.Image]:
-        return [load_image(source, size) for source, size in self.images]
+    def pictures(self, blanked: Sequence[Box] = ()) -> list[Image.Image]:
+        """Loads the images. The `blanked` boxes lie in the first."""
+        return [
+            load_image(source, size, blanked=() if number else blanked)
+            for number, (source, size) in enumerate(self.images)
+        ]
 
 
 class RowTokenizer:

@@ -4,6 +4,7 @@ It uses stock Transformers for tokens, pixels and positions. Of the recipe it ta
 which test_layout.py compares with Monet's own.
 """
 
+import re
 from types import SimpleNamespace
 
 import torch
@@ -29,7 +30,7 @@ def core(model):
     return (model.get_base_model() if hasattr(model, "peft_config") else model).model
 
 
-def read(processor, row, root, stage, size, budget):
+def read(processor, row, root, stage, size, budget, is_blanked=False):
     """The processor's inputs in a stage's layout, and where each part of the row stands."""
     block = "<abs_vis_token>" + "<abs_vis_token_pad>" * size + "</abs_vis_token>"
     in_place = {"plain": "", 1: IMAGE, 2: IMAGE + block, 3: block}[stage]
@@ -43,6 +44,8 @@ def read(processor, row, root, stage, size, budget):
         text += f"<|im_start|>{turn['role']}\n{words}<|im_end|>\n"
         pictures += (own := [Image.open(root / item["image"]) for item in items if "image" in item])
         is_auxiliary += [is_answer] * len(own)
+    if is_blanked and is_auxiliary[:2] == [False, True]:
+        pictures[0].paste((128, 128, 128), row["bbox"])
     sizes = final_sizes([each.size for each in pictures], is_auxiliary, budget, processor.image_processor)
     pictures = [
         each.resize(own, Image.Resampling.BICUBIC)
@@ -98,7 +101,13 @@ def masks(parts, mask_settings):
             rollout[query, parts.question_images] = False
         if mask_settings.confine_observations and query in parts.observed:
             rollout[query, list(set(range(length)) - question_text - set(parts.slots))] = False
+        if mask_settings.bottleneck != "none" and query not in parts.question_images + parts.slots:
+            rollout[query, parts.question_images] = False
     scoring = rollout.clone()
+    if mask_settings.bottleneck == "strict":
+        hidden = [] if mask_settings.show_auxiliary_images else [p for image in parts.images for p in image]
+        for query in parts.slots:
+            scoring[query, parts.question_images + hidden] = False
     for image, block in zip(
         [] if mask_settings.show_auxiliary_images else parts.images, parts.blocks, strict=False
     ):
@@ -135,11 +144,14 @@ def decode(model, embeddings, additions, positions, mask, **options):
 def roll_out(model, embedded, parts, mask, length):
     """The latents, each with its graph, and every layer's state at the first `length` positions."""
     (embeddings, additions, positions), cache, latents, states = embedded, DynamicCache(), [], []
-    for position in range(length):
-        here = slice(position, position + 1)
+    # The first question goes in at once, as in any decoder, and every token after it on its own.
+    for start, position in zip(
+        [0, *range(parts.answers[0], length)], range(parts.answers[0] - 1, length), strict=True
+    ):
+        here = slice(start, position + 1)
         fed, added = embeddings[here], additions[:, here]
         if position in parts.slots:
-            latents.append(fed := states[-1][-1])
+            latents.append(fed := states[-1][-1, -1:])
         if position in parts.slots or position in parts.lead_in:
             fed, added = fed.detach(), added.detach()
         visible = mask[here, : position + 1]
@@ -167,27 +179,38 @@ def teacher_targets(teacher, processor, row, root, settings):
     return states[:, aligned]
 
 
-def row_losses(model, teacher, processor, row, root, settings):
-    """The sum and count of each term, the alignment's part of the objective, and the latents."""
-    inputs, parts = read(processor, row, root, settings.stage, settings.size, settings.image_budget)
+def row_losses(model, teacher, processor, row, root, settings, is_blanked):
+    """Each term's sum and count, the alignment's part of the objective, the latents, and a rescoring."""
+    inputs, parts = read(
+        processor, row, root, settings.stage, settings.size, settings.image_budget, is_blanked
+    )
     embeddings, additions, positions = embedded = embed(model, inputs)
     (scoring, rollout), latents = masks(parts, settings.masks), embeddings[:0]
-    if parts.slots:
+    if parts.slots and not settings.pause_tokens:
         latents = torch.cat(roll_out(model, embedded, parts, rollout, parts.slots[-1] + 1)[0])
-        embeddings = embeddings.index_put((torch.tensor(parts.slots),), latents)
-    scored = decode(
-        model, embeddings, additions, positions, scoring, output_hidden_states=True, use_cache=False
-    )
 
     weights = torch.zeros(len(parts.tokens))
     for position in parts.answers:
         weight = settings.observation_weight if position in parts.observed else not settings.only_observations
         weights[position] = 0 if parts.tokens[position] in UNSUPERVISED else weight
-    logits = model.get_output_embeddings()(scored.last_hidden_state[0, :-1])
-    cross_entropy = (F.cross_entropy(logits, inputs.input_ids[0, 1:], reduction="none") * weights[1:]).sum()
     tokens = float(weights.sum())
     if settings.average.cross_entropy == "row":
-        cross_entropy, tokens = cross_entropy / max(1, tokens), 1
+        weights, tokens = weights / max(1, tokens), 1
+
+    def score(fed):
+        filled = embeddings.index_put((torch.tensor(parts.slots),), fed) if len(fed) else embeddings
+        output = decode(
+            model, filled, additions, positions, scoring, output_hidden_states=True, use_cache=False
+        )
+        logits = model.get_output_embeddings()(output.last_hidden_state[0, :-1])
+        return output, F.cross_entropy(logits, inputs.input_ids[0, 1:], reduction="none") * weights[1:]
+
+    def after_first_slot(fed):
+        """The weighted loss, and its weight."""
+        first = parts.slots[0]
+        return torch.stack([score(fed)[1][first:].sum(), weights[first + 1 :].sum()])
+
+    scored, token_losses = score(latents)
 
     aligned = parts.aligned.get(settings.alignment, parts.slots)
     count = 1 if settings.average.alignment == "row" else len(aligned)
@@ -200,15 +223,31 @@ def row_losses(model, teacher, processor, row, root, settings):
         alignment = objective = (1 - cosine).mean() * count
         if settings.alignment_gradient == "latents":
             objective = (torch.autograd.grad(alignment, latents, retain_graph=True)[0] * latents).sum()
-    return cross_entropy, tokens, alignment, count, objective, latents.detach()
+    return token_losses.sum(), tokens, alignment, count, objective, latents.detach(), after_first_slot
 
 
-def batch_loss(model, teacher, processor, config, draws):
-    settings = config.latent
+@torch.no_grad()
+def swap_test(draws, latents, rescorings):
+    """The rows must leave no choice of donor."""
+    answers = [re.findall(r"boxed\{(\w+)", str(draw.fields))[-1] for draw in draws]
+    with_blocks, totals = [row for row, own in enumerate(latents) if len(own)], torch.zeros(3, 2)
+    for row in with_blocks:
+        if donors := [latents[other] for other in with_blocks if answers[other] != answers[row]]:
+            (donated,), own = donors, latents[row]
+            variants = own, 0 * own, donated.repeat(len(own), 1)[: len(own)]
+            totals += torch.stack(list(map(rescorings[row], variants)))
+    return dict(
+        zip(("loss_own_latents", "loss_zeroed", "loss_swapped"), totals[:, 0] / totals[:, 1], strict=True)
+    )
+
+
+def batch_loss(model, teacher, processor, settings, root, draws, is_held_out):
+    share = 0 if is_held_out else settings.blanking.share
     rows = [
-        row_losses(model, teacher, processor, draw.fields, config.data.image_root, settings) for draw in draws
+        row_losses(model, teacher, processor, draw.fields, root, settings, draw.rng.random() < share)
+        for draw in draws
     ]
-    *columns, latents = zip(*rows, strict=True)
+    *columns, latents, rescorings = zip(*rows, strict=True)
     cross_entropy, tokens, alignment, count, objective = map(sum, columns)
     cross_entropy, alignment, objective = (
         cross_entropy / (tokens or 1),
@@ -220,6 +259,8 @@ def batch_loss(model, teacher, processor, config, draws):
         "cross_entropy": cross_entropy,
         "alignment": alignment,
     }
+    if is_held_out and settings.stage in (2, 3) and not settings.pause_tokens:
+        values |= swap_test(draws, latents, rescorings)
     return values | diversity(
         torch.cat(latents), settings.size
     ), cross_entropy + settings.alignment_weight * objective

@@ -73,6 +73,8 @@ def write_trained_teacher(folder, write=write_qwen3_vl):
 
 def write_project(folder, model):
     rows = [make_row(folder, number, *shape) for number, shape in enumerate(SHAPES + EVAL_SHAPES)]
+    rows = [row | {"bbox": [5, 9, 30, 27]} for row in rows]
+    rows[-1]["data"][-1]["content"][-1]["text"] = "so \\boxed{one}."  # for the swap test
     write_jsonl(folder / "train.jsonl", in_training_order(rows[: len(SHAPES)], seed=42))
     write_jsonl(folder / "eval.jsonl", rows[len(SHAPES) :])
     # Every other row gets a second exchange, so that a question's image may follow a latent block.
@@ -106,10 +108,18 @@ def naive_outcome(run):
         new_ids = torch.tensor(processor.tokenizer.convert_tokens_to_ids(list(LATENT_TOKENS)))
         head.register_hook(lambda grad: grad * torch.isin(torch.arange(len(grad)), new_ids)[:, None])
 
+    # A batch's loss is asked for by the first evaluation, by each of three steps, and by the last evaluation.
+    calls = iter([(0, True), (1, False), (2, False), (3, False), (3, True)])
+
     def batch_loss(draws):
+        (step, is_held_out), settings = next(calls), config.latent.model_copy(deep=True)
+        if step > 3 * (settings.lift_bottleneck_after or 1):
+            settings.masks.bottleneck = "none"
         if config.data.image_root.name == "damaged":
             draws = [draw for draw in draws if draw.fields["metadata"]["sample_id"] not in DAMAGED_ROWS]
-        return naive.batch_loss(model, teacher, processor, config, draws)
+        return naive.batch_loss(
+            model, teacher, processor, settings, config.data.image_root, draws, is_held_out
+        )
 
     def follow_the_student():
         for own, followed in zip(teacher.parameters(), model.parameters(), strict=True):

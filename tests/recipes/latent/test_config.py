@@ -47,6 +47,16 @@ def test_each_stage_has_monets_defaults_and_is_stored_as_it_is(tmp_path, stage, 
         (["teacher_masks.hide_slots=true"], "need latent.teacher_stage=2"),
         (["teacher_ema=true", "teacher_cache=c"], "follows the student"),
         (["stage=plain", "only_observations=true"], "nothing to learn"),
+        (["stage=plain", "masks.bottleneck=true"], "for stages 2 and 3"),
+        (["masks={bottleneck: slots, hide_question_images: true}"], "could not see them"),
+        (["masks={bottleneck: strict, hide_slots: true}"], "could not see them"),
+        (["lift_bottleneck_after=0.5"], "needs latent.masks.bottleneck"),
+        (["masks.bottleneck=strict", "size=1"], "latent.size of 2 or more"),
+        (["masks.bottleneck=strict", "pause_tokens=true"], "no pause tokens"),
+        (["stage=3", "teacher=a/b", "blanking.share=0.5"], "for stages 1 and 2"),
+        (["stage=1", "pause_tokens=true"], "pause_tokens are for stages 2 and 3"),
+        (["pause_tokens=true", "alignment_gradient=latents"], "alignment_gradient=full"),
+        (["stage=3", "pause_tokens=true", "teacher_ema=true"], "no latents to roll out"),
         (["average=rows"], "'token' or 'row'"),
     ],
 )
@@ -81,6 +91,7 @@ def stage_3_with(tmp_path, tiny_qwen):
     [
         ({"size": 5}, "size is 8, but latent.teacher was trained with 5"),
         ({"stage": 1}, "has no latent blocks"),
+        ({"stage": 2, "pause_tokens": True}, "trained with pause tokens"),
     ],
 )
 def test_a_teacher_that_cannot_give_these_latents_is_refused(stage_3_with, trained, message):

@@ -17,7 +17,6 @@ from monet_ds.models.loading import Placement
 from monet_ds.models.multimodal import merge_images
 from monet_ds.recipes.latent.batch import stack_sequences
 from monet_ds.recipes.latent.decoder import Decoder, Reply, Sampler
-from monet_ds.recipes.latent.generator import swapped
 from monet_ds.recipes.latent.layout import lay_out
 from monet_ds.recipes.latent.rollout import Rollout
 from monet_ds.recipes.latent.tokens import LATENT_TOKENS
@@ -69,7 +68,7 @@ class Decoding:
     def reply(self, rows, substitutes=None, first=0):
         replies = [Reply(np.random.default_rng(first + number), substitutes) for number in range(len(rows))]
         layouts, images = self.generator.collate(list(map(self.generator.load, rows)))
-        decoder = Decoder(self.model, self.row_tokenizer, self.config)
+        decoder = Decoder(self.model, self.row_tokenizer, self.config, self.config.latent.masks)
         decoder.continue_prompts(layouts, images, replies)
         return replies
 
@@ -105,6 +104,8 @@ class Decoding:
         ("tiny_qwen", "{}"),
         ("released", "{}"),
         ("tiny_qwen", "{hide_slots: true, hide_question_images: true}"),
+        ("tiny_qwen", "{bottleneck: slots}"),
+        ("tiny_qwen", "{bottleneck: strict}"),
     ],
 )
 @pytest.mark.slow
@@ -124,6 +125,37 @@ def test_a_batchs_latents_are_those_of_the_training_rollout(folder, rows, family
         assert decoding.reply([row], first=number)[0].token_ids == reply.token_ids
         if reply.latents:
             assert_near(torch.stack(reply.latents), decoding.training_latents(row, reply, 3), 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["masks.bottleneck=slots", "masks.bottleneck=strict", "pause_tokens=true"])
+@pytest.mark.slow
+def test_a_batchs_logits_are_those_of_the_naive_scoring_pass(folder, rows, tiny_qwen, mode):
+    decoding = Decoding(
+        tiny_qwen, folder, "latent.size=3", "generate.temperature=1", f"latent.{mode}", eagerness=5.5
+    )
+    model, settings, ids = decoding.model.pretrained, decoding.config.latent, decoding.ids
+    processor = transformers.AutoProcessor.from_pretrained(tiny_qwen)
+    processor.tokenizer.add_tokens(list(LATENT_TOKENS), special_tokens=True)
+    chosen_from = []
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: chosen_from.extend(inputs[0]))
+    replies = decoding.reply(rows)
+    assert max(reply.token_ids.count(ids.block_start) for reply in replies) > 1
+    for row, reply in zip(rows, replies, strict=True):
+        inputs, parts = naive.read(processor, row, folder, 3, 3, settings.image_budget)
+        tokens = inputs.input_ids[0, : parts.answers[0] + 1].tolist()
+        predictors = [len(tokens) - 1]
+        for token in reply.token_ids[: -2 if reply.token_ids[-1] == ids.block_end else -1]:
+            tokens += [token] + [ids.slot] * 3 * (token == ids.block_start)
+            predictors += [len(tokens) - 1] * (token != ids.block_start)
+        inputs["input_ids"] = torch.tensor([tokens])
+        parts = naive.find_parts(processor.tokenizer.convert_ids_to_tokens(tokens))
+        with torch.no_grad():
+            embeddings, *others = naive.embed(model, inputs)
+            if not settings.pause_tokens:
+                embeddings[parts.slots] = torch.stack(reply.latents)[: len(parts.slots)]
+            expected = naive.decode(model, embeddings, *others, naive.masks(parts, settings.masks)[0])
+        errors = expected.last_hidden_state[0, predictors, None] - torch.stack(chosen_from)
+        assert errors.abs().amax(2).amin(1).max() < 1e-4
 
 
 @pytest.mark.parametrize("family", ["tiny_qwen", "released"])
@@ -185,16 +217,11 @@ def test_replies_without_latents_get_a_notice_with_the_likely_causes(folder, tin
     assert "auxiliary image" in notice and "max_tokens" not in notice and "max_tokens" in cut_notice
 
 
-def test_every_row_gets_another_rows_latents():
-    latents = {row: torch.tensor(row) for row in (2, 3, 5, 7, 11)}
-    others = {row: int(given) for row, given in swapped(latents, range(12), seed=0).items()}
-    assert sorted(others.values()) == sorted(others) == sorted(latents)
-    assert all(row != given for row, given in others.items())
-    assert swapped({2: latents[2]}, range(12), seed=0) == {}
-    questions = dict(zip(latents, "aabbc", strict=True))
-    assert all(
-        questions[row] != questions[int(given)] for row, given in swapped(latents, questions, 0).items()
-    )
+def test_under_a_bottleneck_any_reply_without_a_block_gets_a_notice(folder, tiny_qwen):
+    generator = Decoding(tiny_qwen, folder, "latent.masks.bottleneck=slots").generator
+    without, with_block = (Completion("", True, 0, torch.empty(blocks, 8, 32)) for blocks in (0, 1))
+    assert "1 of 2 replies have no latent block" in generator.closing_notes([without, with_block])[0]
+    assert not generator.closing_notes([with_block])
 
 
 def test_a_folder_of_stages_names_one(released):

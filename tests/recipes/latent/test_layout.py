@@ -61,7 +61,7 @@ def test_the_rollout_mask_is_causal_from_an_image_through_its_slots():
 
 
 def test_fillers_are_hidden_and_never_see_nothing():
-    mask = roles_of(monet_layout()).rollout_mask(torch.tensor([[1, -1]]), torch.tensor([[0, -1, 1, -1]]))
+    mask = roles_of(monet_layout()).decoding_mask(torch.tensor([[1, -1]]), torch.tensor([[0, -1, 1, -1]]))
     assert mask[0].int().tolist() == [[1, 0, 1, 0], [0, 1, 0, 1]]
 
 
@@ -77,13 +77,18 @@ def test_hidden_slots_still_see_each_other():
     assert mask[:, 13].nonzero().flatten().tolist() == [13, 14, 24, 25]
 
 
-@given(mask_settings=st.fixed_dictionaries(dict.fromkeys(MaskSection.model_fields, st.booleans())))
+SWITCHES = dict.fromkeys(MaskSection.model_fields, st.booleans()) | {"bottleneck": st.just("none")}
+BOTTLENECKS = SWITCHES | dict.fromkeys(["hide_slots", "hide_question_images"], st.just(False))
+BOTTLENECKS["bottleneck"] = st.sampled_from(["slots", "strict"])
+
+
+@given(mask_settings=st.fixed_dictionaries(SWITCHES) | st.fixed_dictionaries(BOTTLENECKS))
 def test_any_switches_give_the_naive_masks_and_no_query_sees_nothing(mask_settings):
     roles, length = roles_of(monet_layout(), **mask_settings), len(EXPANDED)
     expected = naive.masks(naive.find_parts(EXPANDED), MaskSection(**mask_settings))
     columns = torch.arange(length)[None]
-    assert torch.equal(roles.rollout_mask(columns, columns)[0], expected[1])
-    for rule, wanted in zip(roles.rules(), expected, strict=True):
+    for in_rollout, (rule, wanted) in enumerate(zip(roles.rules(), expected, strict=True)):
+        assert torch.equal(roles.decoding_mask(columns, columns, bool(in_rollout))[0], wanted)
         assert torch.equal(mask_of(rule), wanted)
         assert wanted.any(1).all()
 

@@ -1,5 +1,7 @@
 """Each stage, target and teacher on two ZeRO-3 ranks with uneven rows, against the naive reference."""
 
+import json
+
 import pytest
 
 from monet_ds.presets.tiny_models import write_qwen3_vl
@@ -7,6 +9,7 @@ from tests.recipes.latent.scenarios import load_whole, naive_outcome, write_proj
 from tests.support.checkpoints import TEXTS
 from tests.support.launching import read_metrics, train_scenarios
 from tests.support.qwen2_5_vl import write_qwen2_5_vl
+from tests.support.ranks import command
 from tests.support.reference_training import (
     HPZ,
     SMALL_BUCKETS,
@@ -55,6 +58,23 @@ MODELS = {
     ],
     "dialogues": [*DIALOGUES, "latent.image_budget={rule: clear_question, auxiliary_tokens: 9}"],
     "dialogues3": [*DIALOGUES, *STAGE_3, "latent.teacher={folder}/teacher"],
+    "bottleneck": [
+        *("latent.masks.bottleneck=slots", "latent.blanking.share=0.7", "latent.train_vision=true"),
+        # The tower's gradient is small, and at the common rate its update would be lost in rounding.
+        *("latent.teacher={folder}/teacher", "optimizer.groups.vision.lr=0.2"),
+    ],
+    "strict": [
+        *(*STAGE_3, "latent.masks.bottleneck=strict", "latent.train_vision=true"),
+        *("latent.teacher={folder}/teacher", "latent.teacher_masks.bottleneck=slots"),
+    ],
+    "lifted": [
+        *DIALOGUES,
+        "latent.masks.bottleneck=strict",
+        "latent.lift_bottleneck_after=0.7",
+        "checkpoint.every=2",
+    ],
+    "pause": [*OBSERVATIONS, "latent.pause_tokens=true", "latent.masks.bottleneck=slots", "lora.rank=4"],
+    "pause3": [*STAGE_3, "latent.pause_tokens=true", "latent.alignment_weight=0"],
     "positions": [
         "latent.alignment=observations",
         "latent.cosine=positions",
@@ -88,6 +108,7 @@ PAIRS = [
     ("stage3_25", "2x1x2_regathered"),
     ("experts", "2x1x2_regathered"),
     ("stage2", "2_tokens"),
+    ("strict", "2x1x2_regathered"),
     ("latent_ends", "2x1x2_in_groups"),
     ("averaged_lora", "2x1x2_regathered_in_groups"),
     ("averaged", "2x1x2_hpz"),  # the last, since DeepSpeed keeps hpZ's groups for the whole process
@@ -124,6 +145,20 @@ def test_compiled_layers_and_rounds_match_the_naive_reference(project):
     run = project.parent / "own_teacher-2_compiled"
     assert_matches(run, load_saved(run / "final", load_whole, run_config(run)), naive_outcome(run))
     assert_compiled_once(run)
+
+
+def test_a_saved_model_records_the_mask_that_its_weights_need(runs, tmp_path):
+    def bottleneck_of(folder):
+        return json.loads((folder / "latent_config.json").read_text())["masks"]["bottleneck"]
+
+    saved = [bottleneck_of(runs / f"{name}-2x1x2" / "final") for name in ("bottleneck", "strict", "lifted")]
+    assert saved == ["slots", "strict", "none"]
+    for step, needs_mask in ((2, True), (3, False)):
+        out = tmp_path / str(step)
+        said = command(1, "export", runs / "lifted-2x1x2", out, "--checkpoint", step)
+        assert bottleneck_of(out) == ("strict" if needs_mask else "none")
+        for text in (said, (out / "README.md").read_text()):
+            assert ("needs its bottleneck mask" in text) == needs_mask
 
 
 def test_a_cached_teacher_gives_the_online_ones_loss_and_is_never_loaded(runs):
