@@ -31,7 +31,17 @@ from monet_ds.recipes.latent.tokens import PLACEHOLDER
 from monet_ds.recipes.registry import build_recipe, find_schema
 from monet_ds.utils.files import write_json
 
-PARTS = ("stages", "layers", "round")
+PARTS = ("stages", "remedies", "layers", "round")
+_LATENT_CASES = {
+    "stages": {"stage 2": ["stage=2"], "stage 3": ["stage=3"]},
+    "remedies": {
+        "stage 3 with a bottleneck": ["stage=3", "masks.bottleneck=slots"],
+        "stage 3 with a strict one": ["stage=3", "masks.bottleneck=strict"],
+        "stage 2 with that and blanking": ["stage=2", "masks.bottleneck=strict", "blanking.share=1"],
+        "stage 3 with pause tokens": ["stage=3", "pause_tokens=true"],
+    },
+}
+"""Each of these parts compares its cases, which are keys of `latent`, with plain SFT."""
 _STAGE_TARGETS = {16: 1.8, 4: 2.5}
 """This maps the rows per rank to the longest that a latent step should take, relative to plain SFT."""
 _LAYERS_TARGET, _ROUND_TARGET = 1.7, 2.0
@@ -56,9 +66,10 @@ def write_project(folder: Path, recipe: str) -> Path:
             picture(8),
             f"<observation>{WORD * 4}</observation>",
         ]
-        return monet_row(
-            folder, "rows", number, [picture(16), WORD * prompt_words], [*zoom] * (1 + number % 2)
-        )
+        question: Turn = [picture(16), WORD * prompt_words]
+        return monet_row(folder, "rows", number, question, [*zoom] * (1 + number % 2)) | {
+            "bbox": [0, 0, 9, 9]
+        }
 
     write_rows(folder / "rows.jsonl", [row(number, *counts) for number, counts in enumerate(word_counts)])
     settings = {
@@ -137,9 +148,13 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         argv = [config, variants, "--steps", _TIMED_STEPS * arguments.rounds]
         return figures_from(arguments.ranks, "monet_ds.benchmarks.alternating", argv)
 
-    for rows in arguments.rows if "stages" in arguments.only else ():
-        names = {"plain": f"plain, {rows} rows a rank", **{n: f"stage {n}, {rows} rows a rank" for n in "23"}}
-        results = time_steps(latent, rows, {name: [f"latent.stage={n}"] for n, name in names.items()})
+    compared = {name: keys for part in arguments.only for name, keys in _LATENT_CASES.get(part, {}).items()}
+    for rows in arguments.rows if compared else ():
+        variants = {
+            f"{name}, {rows} rows a rank": [f"latent.{key}" for key in keys]
+            for name, keys in ({"plain": ["stage=plain"]} | compared).items()
+        }
+        results = time_steps(latent, rows, variants)
         plain, *stages = results.values()
         for result in stages:
             _judge(result, result["seconds"] / plain["seconds"], _STAGE_TARGETS.get(rows), float.__le__)
@@ -166,7 +181,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--only", choices=PARTS, action="append", help="run only this comparison")
     parser.add_argument(
-        "--rows", type=positive, action="append", help="rows per rank for `stages`; default: 16 and 4"
+        "--rows", type=positive, action="append", help="rows per rank of the latent steps; default: 16 and 4"
     )
     add_comparison_options(parser)
     arguments = parser.parse_intermixed_args()

@@ -33,6 +33,7 @@ PRESETS: dict[str, str | None] = {
     "digits-latent": "monet_ds.presets.digits:write",
     "digits-pipeline": "monet_ds.presets.digits:write_for_pipeline",
     "digits-bottleneck": "monet_ds.presets.digits:write_for_bottleneck",
+    "pointers-pipeline": "monet_ds.presets.pointers:write",
     **dict.fromkeys(["smollm2-gsm8k", "llada-8b-base", "llada-8b-instruct", "flexmdm-8b-transfer"]),
     **dict.fromkeys(
         ["llada-1.5", "dream-7b-instruct", "llada-moe-7b-instruct", "llada2-mini", "sdar-8b-chat"]

@@ -12,12 +12,13 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from monet_ds.presets.sample_rows import Turn, monet_row, monet_texts, write_rows
-from monet_ds.presets.tiny_models import TOWER_FROM_SCRATCH, Tower, write_qwen3_vl
+from monet_ds.presets.tiny_models import Tower, write_qwen3_vl
 from monet_ds.recipes.latent.tokens import PLACEHOLDER
 from monet_ds.utils.errors import UserError
 
 _CORNERS = ("top left", "top right", "bottom left", "bottom right")
 _TRAINING_DIGITS, _VARIANTS = 1500, 8
+_TOWER = Tower(width=64, pixel_mean=0.7, pixel_spread=0.3, patch_spread=0.02, position_spread=0.5)
 
 Digit = tuple[Image.Image, int]
 Exchange = tuple[Turn, Turn]
@@ -38,7 +39,7 @@ def write_for_pipeline(folder: Path, names_corner: bool = True) -> None:
     # where a tag stands. A third of the rows therefore have no tags.
     exchanges = [_by_colour(rng, digit, varied, names_corner, rng.random() < 2 / 3) for digit in varied]
     questions = [_by_colour(rng, digit, held_out, names_corner, is_tagged=True) for digit in held_out]
-    _write_project(folder, exchanges, questions, TOWER_FROM_SCRATCH)
+    _write_project(folder, exchanges, questions, _TOWER)
 
 
 def write_for_bottleneck(folder: Path) -> None:

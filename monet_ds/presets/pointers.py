@@ -2,7 +2,7 @@
 
 Each cell of a grid has a colour of its own in its upper half, and the next cell's colour in its lower half.
 The question asks where the chain from the first cell ends. The auxiliary image shows the colours on the way,
-which the answer's text never names.
+which the answer's text names only in `spelled.jsonl`, for a control.
 """
 
 import random
@@ -12,12 +12,14 @@ from pathlib import Path
 from PIL import Image
 
 from monet_ds.presets.sample_rows import Turn, monet_row, monet_texts, write_rows
-from monet_ds.presets.tiny_models import TOWER_FROM_SCRATCH, write_qwen3_vl
+from monet_ds.presets.tiny_models import Tower, write_qwen3_vl
 from monet_ds.recipes.latent.tokens import PLACEHOLDER
 
 _COLOURS = ("black", "red", "lime", "blue", "yellow", "cyan", "magenta", "white", "grey")
 _COLUMNS, _CELL = 3, 32
-_TRAINING_ROWS, _HELD_OUT_ROWS = 8000, 500
+_TRAINING_ROWS, _HELD_OUT_ROWS = 4096, 500
+_TOWER = Tower(width=64, pixel_mean=0.5, pixel_spread=0.5, patch_spread=0.02, position_spread=0.02)
+"""The untrained tower is also the teacher's. Small position embeddings let colours dominate its features."""
 
 
 def write(folder: Path, hops: int = 4) -> None:
@@ -29,7 +31,12 @@ def write(folder: Path, hops: int = 4) -> None:
     rows = [monet_row(root, "pointers", number, *_exchange(each, hops)) for number, each in enumerate(cycles)]
     write_rows(root / "train.jsonl", rows[:_TRAINING_ROWS])
     write_rows(root / "eval.jsonl", rows[_TRAINING_ROWS:])
-    write_qwen3_vl(folder / "model", monet_texts(rows), tower=TOWER_FROM_SCRATCH)
+    write_qwen3_vl(folder / "model", monet_texts(rows), tower=_TOWER)
+
+    for row, cycle in zip(rows, cycles, strict=True):
+        ending = row["data"][-1]["content"][-1]
+        ending["text"] = "".join(f"{_COLOURS[cell]} " for cell in cycle[1:hops]) + ending["text"]
+    write_rows(root / "spelled.jsonl", rows[:_TRAINING_ROWS])
 
 
 def _exchange(cycle: Sequence[int], hops: int) -> tuple[Turn, Turn]:

@@ -60,9 +60,6 @@ class Tower(NamedTuple):
     position_spread: float
 
 
-TOWER_FROM_SCRATCH = Tower(width=64, pixel_mean=0.7, pixel_spread=0.3, patch_spread=0.02, position_spread=0.5)
-
-
 def qwen_tokenizer(texts: Iterable[str]) -> Any:
     """Returns a tokenizer with Qwen's special tokens and chat format, which is trained on `texts`."""
     bpe = json.loads(_train_bpe(texts).to_str())["model"]
