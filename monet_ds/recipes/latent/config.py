@@ -18,16 +18,11 @@ def _as_number(value: Any) -> Any:
     return int(value) if value in ("1", "2", "3") else value
 
 
-def _as_bottleneck(value: Any) -> Any:
-    """Reads true and false, which the other masks take, as `slots` and `none`."""
-    return {"true": "slots", "false": "none", "none": "none"}.get(str(value).lower(), value)
-
-
 Stage = Annotated[Literal[1, 2, 3, "plain"], BeforeValidator(_as_number)]
 TeacherStage = Annotated[Literal[1, 2], BeforeValidator(_as_number)]
 Alignment = Literal["pooled", "observations", "latent_ends", "latents"]
 Layers = Literal["all", "last"]
-Bottleneck = Annotated[Literal["none", "slots", "strict"], BeforeValidator(_as_bottleneck)]
+Bottleneck = Literal["none", "slots", "strict"]
 BoxUnits = Literal["pixels", "fractions", "thousandths"]
 
 _ALIGNMENTS_WITH_TEACHER_LATENTS = ("latent_ends", "latents")
