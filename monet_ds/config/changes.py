@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from monet_ds.config.schema import RunConfig
+
 # A resumed run may change these keys. A recipe adds more in its config's `free_keys`.
 _FREE_KEYS = {
     # These decide only where and how a run executes.
@@ -33,7 +35,7 @@ _FREE_KEYS = {
 
 
 def changed_settings(
-    then: Mapping[str, Any], now: Mapping[str, Any], config: BaseModel, ignored: Collection[str] = ()
+    then: Mapping[str, Any], now: Mapping[str, Any], config: RunConfig, ignored: Collection[str] = ()
 ) -> dict[str, str]:
     """Returns a sentence for each key whose change matters.
 
@@ -47,7 +49,7 @@ def changed_settings(
         relative_paths = os.path.relpath(old, then["output_dir"]), os.path.relpath(new, now["output_dir"])
         return key.startswith("data.") or relative_paths[0] == relative_paths[1]
 
-    free_keys = {*_FREE_KEYS, *ignored, *getattr(config, "free_keys", ())}
+    free_keys = {*_FREE_KEYS, *ignored, *config.recipe_free_keys()}
     return {
         key: f"{key} was {_show(old)} and is now {_show(new)}"
         for key, old, new, value in _differences(then, now, config, "", free_keys)

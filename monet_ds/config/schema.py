@@ -370,6 +370,19 @@ class RunConfig(Section):
         return (self.train.warmup_epochs if self.mode == "warmup" else None) or self.train.epochs
 
     @property
+    def max_batches(self) -> int | None:
+        """Returns how many global batches `train.max_steps` takes."""
+        return self.train.max_steps
+
+    def steps_from(self, batches: int) -> int:
+        """Returns how many optimiser steps that many global batches give."""
+        return batches
+
+    def recipe_free_keys(self) -> Sequence[str]:
+        """Returns the recipe's own keys that a resumed run may change."""
+        return getattr(self, "free_keys", ())
+
+    @property
     def evaluates_ema(self) -> bool:
         return self.ema is not None and self.ema.evaluate
 

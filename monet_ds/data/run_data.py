@@ -60,4 +60,4 @@ def decode_rows(
 
 
 def schedule_of(config: RunConfig) -> Schedule:
-    return Schedule(config.seed, config.train.global_batch_size, config.epochs, config.train.max_steps)
+    return Schedule(config.seed, config.train.global_batch_size, config.epochs, config.max_batches)

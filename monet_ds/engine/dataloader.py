@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -45,7 +46,13 @@ class LoadingFailed(UserError):
 
 
 class RankDataLoader:
-    """Gives this rank its micro-batches step by step, and counts the rows that fail to decode."""
+    """Gives this rank its micro-batches step by step, and counts the rows that fail to decode.
+
+    A subclass may make the micro-batches with the model, as reinforcement learning does.
+    """
+
+    generation_seconds_a_step = 0.0
+    """This is the mean time that making the micro-batches with the model has added to a step."""
 
     def __init__(self, stream: Stream) -> None:
         planner = stream.planner
@@ -88,11 +95,23 @@ class RankDataLoader:
         columns = [file.columns for file in files if file.columns]
         return digest(len(self.corpus), [(file.content, file.validity) for file in files], *columns)
 
+    def attach(self, model: Any) -> None:
+        """Receives the model, before any weights of a checkpoint are loaded into it."""
+
+    def prepare(self) -> bool:
+        """Works towards the next step, and returns whether it is ready. Every rank must call this."""
+        return True
+
     def next(self) -> list[Batch]:
         """Returns this rank's micro-batches for the next step.
 
         If no row of the step can be decoded, every rank gets an empty list.
         """
+        batch = self.next_global_batch()
+        return batch._micro_batches if batch else []
+
+    def next_global_batch(self) -> loading.Batch | None:
+        """Returns this rank's share of the stream's next batch, or None if no rank can decode a row of it."""
         self._batches = self._batches or self.stream.batches()
         ready, started = self.stream.ready, time.perf_counter()
         position = self.stream.position
@@ -120,13 +139,13 @@ class RankDataLoader:
             },
         }
         if not max_failures:
-            return batch._micro_batches
+            return batch
         outcomes = distributed.all_gather_object(
             (batch.failures, set(batch.locations) == set(batch.failures))
         )
         for failures, _ in outcomes:
             self._failures.note(failures)
-        return [] if all(all_failed for _, all_failed in outcomes) else batch._micro_batches
+        return None if all(all_failed for _, all_failed in outcomes) else batch
 
     def metrics(self) -> dict[str, float]:
         """Returns the last step's data metrics. Source shares, failed rows and the epoch are cumulative."""
@@ -144,6 +163,10 @@ class RankDataLoader:
             "data/epoch": total / sum(planner.draws.pass_sizes),
             **{f"data/share/{source.name}": rows / total for source, rows in shares},
         }
+
+    def take_replies(self) -> list[dict[str, Any]]:
+        """Returns any of the model's replies that are to be logged with the last step."""
+        return []
 
     def locations(self, rows: np.ndarray) -> list[str]:
         return self.corpus.index.locations(rows)
@@ -165,6 +188,13 @@ class RankDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         return {"stream": self.stream.state_dict(), "failed_rows": sorted(self.failed_rows)}
+
+    def files_to_save(self) -> dict[str, Any]:
+        """Returns, by file name, the part of the state that is too large for a checkpoint's manifest."""
+        return {}
+
+    def load_files(self, folder: Path) -> None:
+        """Reads those files from a checkpoint, after `load_state_dict`."""
 
     def changes_since(self, state: Mapping[str, Any]) -> list[str]:
         return changes_since(state["stream"], self.stream.planner)
@@ -223,7 +253,8 @@ def open_dataloaders(
         cause = (
             "data.max_samples" if training.stream.planner.end == data.max_samples else "data.cycle = false"
         )
-        say(f"With {cause}, the rows end after {training.total_steps} steps, before train.max_steps.")
+        steps = config.steps_from(training.total_steps)
+        say(f"With {cause}, the rows end after {steps} steps, before train.max_steps.")
     if config.mode != "train":
         return training, {split: {} for split in get_args(Split)}
     return training, {

@@ -92,7 +92,7 @@ class Evaluator:
 
     @property
     def keys(self) -> list[str]:
-        base_keys = self._totals.keys if self.sets else []
+        base_keys = self._set_keys() if self.sets else []
         of_sets = (f"{name}/{key}" for name in self.sets if name != UNNAMED for key in base_keys)
         return [*base_keys, *of_sets, *(self.answers.keys if self.answers else ())]
 
@@ -103,18 +103,24 @@ class Evaluator:
                 dataloader.rewind()
                 self._recipe.start_scoring()
                 tallies[name] = self._score_set(module, name, between_batches, rows)
-        metrics = self._totals.means(sum(tallies.values())) if tallies else {}  # type: ignore[arg-type]
+        metrics = self._means(list(tallies.values())) if tallies else {}
         for name, tally in tallies.items():
-            metrics |= prefixed(name, self._totals.means(tally)) if name != UNNAMED else {}
+            metrics |= prefixed(name, self._means([tally])) if name != UNNAMED else {}
         if self.answers is None:
             return Scores(metrics, rows)
         with inference(module), fixed_randomness(self._config.seed):
             report = self.answers.score(module.model, between_batches)
         return Scores(metrics | report["metrics"], rows, report)
 
+    def _set_keys(self) -> list[str]:
+        return self._totals.keys
+
+    def _means(self, tallies: list[Any]) -> Record:
+        return self._totals.means(torch.stack(tallies).sum(0))
+
     def _score_set(
         self, module: Any, name: str, between_batches: Callable[[], None], rows: list[dict[str, Any]]
-    ) -> Tensor:
+    ) -> Any:
         """Returns the set's tally over all ranks. With `eval.save_rows`, it also appends to `rows`."""
         dataloader, tallies = self.sets[name], list[tuple[np.ndarray, Tensor]]()
         with activity.stage("evaluation", "step"), progress("held-out batch", dataloader.total_steps) as show:

@@ -45,6 +45,12 @@ def is_over(config: RunConfig, state: Progress, total_steps: int) -> bool:
     return state.step >= total_steps or is_out_of_patience(config.eval, state)
 
 
+def _progress_note(record: Record) -> str:
+    loss, reward = record["train/loss"], record.get("train/reward")
+    note = "no update" if loss is None else f"loss {loss:.4f}"
+    return note if reward is None else f"{note}  reward {reward:.4f}"
+
+
 @dataclass
 class Trainer:
     """Holds the parts of a run and drives them. `setup.build_trainer` creates it."""
@@ -121,14 +127,14 @@ class Trainer:
         self.train_module.engine.train()
         self._evaluate_and_save()
         with closing(self.dataloader), progress("step", total, lines=10, start=state.step) as show:
-            while not is_over(self.config, state, total):
+            # The total falls if a batch comes to nothing, and the rows have an end.
+            while not is_over(self.config, state, self.dataloader.total_steps):
                 self.stops.check()
                 with activity.stage(f"step {state.step + 1}", "step"):
-                    record = self.step()
-                loss = record["train/loss"]
-                show(state.step, "no update" if loss is None else f"loss {loss:.4f}")
+                    if self.dataloader.prepare():
+                        show(state.step + 1, _progress_note(self.step()))
                 self._evaluate_and_save()
-        if state.step < total:
+        if state.step < self.dataloader.total_steps:
             settings = self.config.eval
             say(f"Stopping early: {settings.metric} has not improved in {settings.patience} evaluations.")
 
@@ -149,6 +155,7 @@ class Trainer:
             )
         record = {"step": step, **result.record, **prefixed("train", speed), **self.dataloader.metrics()}
         self.log.write(record, result.deferred)
+        self.log.write_replies(step, self.dataloader.take_replies())
         self.state.step = step
         self.compiled.save_if_grown()
         if result.problem:

@@ -164,6 +164,16 @@ class Recipe(ABC):
     held_out_metric_names: Sequence[str] = ()
     """These are like `metric_names`, but only evaluation reports them."""
 
+    uncounted_work: Sequence[str] = ()
+    """These sentences tell `plan` what `flop_counter` leaves out."""
+
+    evaluator_class: ClassVar[Any] = None
+    """If set, this subclass of `Evaluator` scores the held-out sets."""
+
+    def adapt_dataloader(self, dataloader: Any, longest_only: bool) -> Any:
+        """Returns the `RankDataLoader` that gives the training steps their micro-batches."""
+        return dataloader
+
     def set_step(self, step: int, total_steps: int) -> None:  # noqa: B027 (optional)
         """Names the step that is about to train, or whose weights are about to be scored or saved."""
 

@@ -58,4 +58,4 @@ def score_run(
 def open_evaluator(config: RunConfig, recipe: Recipe, split: Split) -> Evaluator:
     sets = open_sets(config, recipe.reader, split)
     recipe.check_data(corpora_of(None, sets))
-    return Evaluator(config, recipe, sets)
+    return (recipe.evaluator_class or Evaluator)(config, recipe, sets)

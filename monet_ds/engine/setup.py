@@ -59,9 +59,13 @@ def open_data(
     config: RunConfig, recipe: Recipe, longest_only: bool = False
 ) -> tuple[RankDataLoader, dict[Split, Evaluator]]:
     dataloader, held_out = open_dataloaders(config, recipe.reader, longest_only)
-    evaluators = {split: Evaluator(config, recipe, sets) for split, sets in held_out.items() if sets}
+    dataloader, evaluator = (
+        recipe.adapt_dataloader(dataloader, longest_only),
+        recipe.evaluator_class or Evaluator,
+    )
+    evaluators = {split: evaluator(config, recipe, sets) for split, sets in held_out.items() if sets}
     if config.eval.answers and config.mode == "train":
-        evaluators["eval"] = Evaluator(config, recipe, held_out["eval"], recipe.open_answers(longest_only))
+        evaluators["eval"] = evaluator(config, recipe, held_out["eval"], recipe.open_answers(longest_only))
     if "eval" in evaluators:
         check_metric(config.eval, recipe, evaluators["eval"])
     recipe.check_data(corpora_of(dataloader, *held_out.values()))
@@ -134,8 +138,10 @@ def _build_trainer(
             train_module = TrainModule(
                 config, recipe, building.training_engine(config, recipe, model, settings)
             )
+            dataloader.attach(model)
             if saved:
                 restore(train_module, saved)
+                dataloader.load_files(saved.folder)
                 distributed.run_on_rank0(lambda: _rewind(folder, config, saved, commits))
             else:
                 start_from(train_module, source, folder)

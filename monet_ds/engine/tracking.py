@@ -4,10 +4,11 @@ Once a run has started, a tracker's failure does not end it.
 """
 
 import importlib.util
+import json
 import netrc
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from monet_ds.engine.run_folder import RunFolder
 from monet_ds.engine.totals import Record, prefixed
 from monet_ds.utils.errors import UserError
 from monet_ds.utils.progress import say
+from monet_ds.utils.rank_log import rank_log
 
 _SECONDS_TO_CLOSE_AFTER_FAILURE = 3
 _WANDB_REMEDY = "Run `wandb login`, set WANDB_MODE=offline, or set tracking.wandb=null."
@@ -27,6 +29,8 @@ class _Tracker(Protocol):
     name: str
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def log_table(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None: ...
 
     def close(self, has_failed: bool) -> None: ...
 
@@ -64,6 +68,9 @@ class Trackers:
         values = {key: value for key, value in record.items() if value is not None}
         step = int(values.pop("step"))
         self._for_each(lambda tracker: tracker.log(step, values))
+
+    def log_table(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._for_each(lambda tracker: tracker.log_table(step, rows))
 
     def close(self, has_failed: bool) -> None:
         """Closes the trackers.
@@ -120,6 +127,14 @@ class _Wandb:
     def log(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step, **values})
 
+    def log_table(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        import wandb
+
+        # A column may hold values of one type only.
+        columns: list[Any] = list({key: None for row in rows for key in row})
+        cells = [[str(row.get(key, "")) for key in columns] for row in rows]
+        self._run.log({"step": step, "replies": wandb.Table(columns=columns, data=cells)})
+
     def close(self, has_failed: bool) -> None:
         import wandb
 
@@ -143,8 +158,16 @@ class _TensorBoard:
         for key, value in values.items():
             self._writer.add_scalar(key, value, step)
 
+    def log_table(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        # Markdown shows an indented line as it is.
+        self._writer.add_text("replies", "\n".join(f"    {_as_line(row)}" for row in rows), step)
+
     def close(self, has_failed: bool) -> None:
         self._writer.close()
+
+
+def _as_line(row: Mapping[str, Any]) -> str:
+    return json.dumps(row, ensure_ascii=False, default=str)
 
 
 class StepLog:
@@ -162,6 +185,15 @@ class StepLog:
         elif distributed.rank() == 0:
             self._folder.log(record)
             self._trackers.log(record)
+
+    def write_replies(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Sends sampled replies to the rank's log, to the trackers, and to `results/` for the report."""
+        if rows and distributed.rank() == 0:
+            for row in rows:
+                rank_log.note(f"reply at step {step}: {_as_line(row)}")
+            report = {"step": step, "generate": {}, "rows": rows}
+            self._folder.write_replies(f"results/rollout-step-{step}.json", report)
+            self._trackers.log_table(step, rows)
 
     def flush(self) -> None:
         pending, self._pending = self._pending, None

@@ -151,6 +151,10 @@ class Generator(ABC):
     def prompt_text(self, fields: Fields) -> str:
         """Returns the question as the report shows it."""
 
+    def prompt_as_given(self, fields: Fields) -> str | list[Any]:
+        """Returns the question as a reward function gets it: as text, or as messages."""
+        return self.prompt_text(fields)
+
     @abstractmethod
     def reference_answers(self, fields: Fields) -> list[str]:
         """Returns the reference answers, any of which counts as correct, or raises BrokenRow."""

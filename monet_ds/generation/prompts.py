@@ -95,7 +95,7 @@ def read_questions(generator: Generator, config: RunConfig, path: Path, is_score
     data = config.data.model_copy(update={"test": {UNNAMED: SourceSection(path=[str(path)])}})
     with distributed.failing_together():
         corpus = open_held_out(data, "test", rule, None).report_counts(path.name, say)
-    rows = [_described(row._replace(fields=prepared(row.fields))) for row in questions_of(corpus)]
+    rows = [described(row._replace(fields=prepared(row.fields))) for row in questions_of(corpus)]
     return Questions(rows, sum(reason.count for reason in corpus.index.reasons), path)
 
 
@@ -105,7 +105,7 @@ def questions_of(corpus: Corpus) -> list[Question]:
     return list(map(Question, index.locations(numbers), fields, index.records["length"][numbers].tolist()))
 
 
-def _described(question: Question) -> Question:
+def described(question: Question) -> Question:
     """Adds the options and the category that the question's row holds."""
     category, options = question.fields.get("category"), {}
     with suppress(BrokenRow):

@@ -83,6 +83,12 @@ def embedding_gathers(decoder: Any) -> list[tuple[nn.Module, int]]:
     return [(decoder.embed_tokens, 1 + decoder.embed_tokens.weight.requires_grad)]
 
 
+def kv_cache_bytes(decoder: Any, length: int) -> int:
+    """Returns the size of the keys and values of one row."""
+    width = decoder.layers[0].self_attn.k_proj.out_features
+    return 2 * len(decoder.layers) * length * width * decoder.norm.weight.itemsize
+
+
 def trace_decoder(decoder: Any, length: int, run: Callable[..., Tensor] = operator.call) -> LayerMemory:
     """Measures one decoder layer's activations at this length. `run` takes a layer and its arguments."""
     layer, config = decoder.layers[-1], decoder.config

@@ -12,7 +12,8 @@ from monet_ds.data.tensors import Targets
 from monet_ds.distributed.zero.parameters import full_shape
 from monet_ds.models.lora import ADAPTER
 from monet_ds.models.new_tokens import TokenRows
-from monet_kernels import masked_diffusion_loss
+from monet_kernels import masked_diffusion_loss, token_log_probs
+from monet_kernels.loss.matmul import Sampling
 
 
 class FusedHead(nn.Module):
@@ -41,8 +42,18 @@ class FusedHead(nn.Module):
             self.register_buffer("token_ids", token_rows.ids, persistent=False)
             self.register_buffer("token_columns", columns.to(self.weight.dtype), persistent=False)
 
-    def forward(self, hidden: Tensor, *, targets: Targets, token_losses: Tensor | None = None) -> Tensor:
-        """Returns the summed loss. If `token_losses` is given, it receives each target's cross-entropy."""
+    def forward(
+        self,
+        hidden: Tensor,
+        *,
+        targets: Targets,
+        token_losses: Tensor | None = None,
+        sampling: Sampling | None = None,
+    ) -> Tensor:
+        """Returns the summed loss. If `token_losses` is given, it receives each target's cross-entropy.
+
+        With `sampling`, it instead returns each target's log-probability, and ignores their weights.
+        """
         hidden = hidden.flatten(0, 1)[targets.rows]
         # The loss adds `reduced @ expansions.T` to the logits, as a low-rank update.
         reduced, expansions = [], []
@@ -54,12 +65,17 @@ class FusedHead(nn.Module):
             # copied.
             reduced.append(F.linear(hidden, self.token_rows - self.weight[self.token_ids]))
             expansions.append(self.token_columns)
+        lora = (torch.cat(reduced, 1), torch.cat(expansions, 1)) if reduced else None
+        if sampling:
+            return token_log_probs(
+                hidden, self.weight, targets.token_ids, lora, self.backend, **sampling._asdict()
+            )
         return masked_diffusion_loss(
             hidden,
             self.weight,
             targets.token_ids,
             targets.weights,
-            lora=(torch.cat(reduced, 1), torch.cat(expansions, 1)) if reduced else None,
+            lora=lora,
             rows=torch.arange(len(hidden), device=hidden.device),
             backend=self.backend,
             token_losses=token_losses,

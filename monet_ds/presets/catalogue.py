@@ -26,6 +26,8 @@ PRESETS: dict[str, str | None] = {
     "tiny-llada": "monet_ds.presets.sums:write",
     "tiny-blocks": "monet_ds.presets.sums:write_for_blocks",
     "tiny-flexmdm": "monet_ds.presets.sums:write",
+    "tiny-latent-rl": "monet_ds.presets.colours:write",
+    "tiny-llada-rl": "monet_ds.presets.sums:write",
     "tiny-media": "monet_ds.presets.clips:write",
     "alphabet-flexmdm": "monet_ds.presets.alphabet:write",
     "alphabet-llada": "monet_ds.presets.alphabet:write",

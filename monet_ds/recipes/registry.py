@@ -33,6 +33,11 @@ SHIPPED_RECIPES = {
     "llada": "monet_ds.recipes.llada.recipe:LladaRecipe",
     "flexmdm": "monet_ds.recipes.flexmdm.recipe:FlexRecipe",
 }
+_POLICIES = {
+    "latent": "monet_ds.recipes.latent.policy:LatentPolicy",
+    "llada": "monet_ds.recipes.llada.policy:DiffusionPolicy",
+}
+"""With an `rl` section, these recipes train by reinforcement learning."""
 
 
 def find_schema(settings: Mapping[str, Any]) -> type[RunConfig]:
@@ -53,6 +58,11 @@ def build_reader(config: RunConfig) -> "AnyReader":
         from monet_ds.data.media.reader import MediaReader
 
         return MediaReader(config)
+    if _is_reinforced(config):
+        from monet_ds.models.checkpoint import without_weights
+
+        with without_weights():
+            return build_recipe(config).reader
     return _import(_target(config.recipe)).build_reader(config)
 
 
@@ -62,7 +72,15 @@ def build_recipe(config: RunConfig) -> "Recipe":
         if not getattr(recipe, attribute, None):
             remedy = "Call super().__init__(config)" if attribute == "config" else "Set it"
             raise UserError(f"Recipe {config.recipe} has no `{attribute}`. {remedy} in its constructor.")
+    if _is_reinforced(config):
+        from monet_ds.recipes.rl.recipe import RlRecipe
+
+        return RlRecipe(recipe, import_named(_POLICIES[config.recipe], "policy")(recipe))
     return recipe
+
+
+def _is_reinforced(config: RunConfig) -> bool:
+    return config.recipe in _POLICIES and getattr(config, "rl", None) is not None
 
 
 def _target(name: str) -> str:

@@ -1,4 +1,7 @@
-"""Defines the public loss op, and checks its arguments."""
+"""Defines the public ops on a vocabulary head, and checks their arguments."""
+
+import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,6 +15,8 @@ from monet_kernels._dispatch import (
     load_backend,
 )
 from monet_kernels.loss.function import WeightedCrossEntropy
+from monet_kernels.loss.log_probs import TokenLogProbs
+from monet_kernels.loss.matmul import Sampling
 from monet_kernels.loss.traced import traced_loss
 
 
@@ -44,16 +49,9 @@ def masked_diffusion_loss(
     Returns:
         An fp32 scalar. If all weights are 0, it is a zero that is still part of the autograd graph.
     """
-    _check_head(hidden, weight)
-    _check_positions(hidden, targets, token_weights)
-    if weight.dtype != hidden.dtype:  # Autocast is on, so both are cast as in a linear layer.
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-    factors = [_as_rows(hidden), weight]
-    if lora is not None:
-        _check_lora(hidden, weight, lora)
-        lora_v, lora_b = (factor.to(weight.dtype) for factor in lora)
-        factors += [_as_rows(lora_v), lora_b]
+    factors = _checked_factors(hidden, weight, targets, lora)
+    check_dtype("token_weights", token_weights, (*FLOAT_DTYPES, torch.float64, torch.bool, *INDEX_DTYPES))
+    _check_placement("token_weights", token_weights, hidden.shape[:-1], hidden)
     if rows is not None:
         check_vector("rows", rows)
     if token_losses is not None and (token_losses.shape, token_losses.dtype) != (
@@ -76,6 +74,50 @@ def masked_diffusion_loss(
     return WeightedCrossEntropy.apply(module, needed, token_losses, rows, targets, weights, *factors)
 
 
+@torch.compiler.disable
+def token_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    lora: tuple[Tensor, Tensor] | None = None,
+    backend: Backend = "auto",
+    *,
+    temperature: float = 1.0,
+    suppressed: Iterable[int] = (),
+) -> Tensor:
+    """Returns `log_softmax(hidden @ weight.T / temperature)` at the targets, without full logits.
+
+    The result is fp32, and has the shape of `targets`. The `suppressed` tokens are left out of the softmax,
+    and must not be targets. The other arguments are as in `masked_diffusion_loss`.
+    """
+    factors = _checked_factors(hidden, weight, targets, lora)
+    sampling = Sampling(temperature, tuple(map(int, suppressed)))
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be above 0, got {temperature}")
+    if outside := [token for token in sampling.suppressed if not 0 <= token < len(weight)]:
+        raise ValueError(f"the suppressed token {outside[0]} is outside the vocabulary of {len(weight)}")
+    needed = [factor.requires_grad and torch.is_grad_enabled() for factor in factors]
+    module = load_backend("loss", backend, hidden.device)
+    return TokenLogProbs.apply(module, needed, sampling, targets.flatten(), *factors).view(targets.shape)
+
+
+def _checked_factors(
+    hidden: Tensor, weight: Tensor, targets: Tensor, lora: tuple[Tensor, Tensor] | None
+) -> list[Tensor]:
+    """Returns the matrices whose products add up to the logits, in one dtype."""
+    _check_head(hidden, weight)
+    check_dtype("targets", targets, INDEX_DTYPES)
+    _check_placement("targets", targets, hidden.shape[:-1], hidden)
+    if weight.dtype != hidden.dtype:  # Autocast is on, so both are cast as in a linear layer.
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+    if lora is None:
+        return [_as_rows(hidden), weight]
+    _check_lora(hidden, weight, lora)
+    lora_v, lora_b = (factor.to(weight.dtype) for factor in lora)
+    return [_as_rows(hidden), weight, _as_rows(lora_v), lora_b]
+
+
 def _as_rows(features: Tensor) -> Tensor:
     return features if features.ndim == 2 else features.reshape(-1, features.shape[-1])
 
@@ -96,13 +138,6 @@ def _check_head(hidden: Tensor, weight: Tensor) -> None:
     if weight.dtype != hidden.dtype and not torch.is_autocast_enabled(hidden.device.type):
         raise TypeError(f"hidden and weight must share a dtype, got {hidden.dtype} and {weight.dtype}")
     _check_placement("weight", weight, weight.shape, hidden)
-
-
-def _check_positions(hidden: Tensor, targets: Tensor, token_weights: Tensor) -> None:
-    check_dtype("targets", targets, INDEX_DTYPES)
-    check_dtype("token_weights", token_weights, (*FLOAT_DTYPES, torch.float64, torch.bool, *INDEX_DTYPES))
-    _check_placement("targets", targets, hidden.shape[:-1], hidden)
-    _check_placement("token_weights", token_weights, hidden.shape[:-1], hidden)
 
 
 def _check_lora(hidden: Tensor, weight: Tensor, lora: tuple[Tensor, Tensor]) -> None:

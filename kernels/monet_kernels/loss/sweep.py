@@ -17,7 +17,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from monet_kernels.loss.matmul import accumulator, logits_into, matmul_into
+from monet_kernels.loss.matmul import UNCHANGED, Sampling, accumulator, logits_into, matmul_into
 from monet_kernels.loss.rows import WeightedRows, equal_chunks
 
 # Each slab size is (rows, columns). A CPU slab fits in cache. A GPU slab is 132 tiles of 256 columns, one for
@@ -31,9 +31,16 @@ LOWEST_SHIFT = -1e38
 
 
 def sweep(
-    backend: ModuleType, rows: WeightedRows, factors: Sequence[Tensor], needed: Sequence[bool]
+    backend: ModuleType,
+    rows: WeightedRows,
+    factors: Sequence[Tensor],
+    needed: Sequence[bool],
+    sampling: Sampling = UNCHANGED,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Returns each row's loss, and the fp32 gradient at `rows` of each factor that needs one."""
+    """Returns each row's loss, and the fp32 gradient at `rows` of each factor that needs one.
+
+    The gradients leave out the factor that the temperature contributes.
+    """
     features, matrices = factors[::2], factors[1::2]
     (vocab, _), dtype = matrices[0].shape, matrices[0].dtype
     max_rows, columns = _slab(rows.index.device)
@@ -57,7 +64,7 @@ def sweep(
             slabs = [matrix[start : start + columns] for matrix in matrices]
             shape = (count, slabs[0].shape[0])
             logits = _front(logits_buffer, shape)
-            logits_into(logits, inputs, slabs)
+            logits_into(logits, inputs, slabs, sampling, start)
             if start == 0:  # This set-up follows the first product, so that the device is already busy.
                 targets, weights = rows.targets[chunk], rows.weights[chunk]
                 running = losses.new_empty(count, 3)
@@ -66,7 +73,7 @@ def sweep(
             terms = _front(terms_buffer, shape)
             if not is_shifted and not backend.exponentiate_unshifted(logits, start, targets, running):
                 is_shifted = True  # The failed attempt overwrote the logits, so they are computed again.
-                logits_into(logits, inputs, slabs)
+                logits_into(logits, inputs, slabs, sampling, start)
             if is_shifted:
                 backend.exponentiate(
                     logits, start, targets, running, [*sums.values()], terms if sums else None

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from monet_kernels.loss.matmul import accumulator, logits_into, matmul_into
+from monet_kernels.loss.matmul import UNCHANGED, Sampling, accumulator, logits_into, matmul_into
 from monet_kernels.loss.rows import WeightedRows, equal_chunks
 
 # These are the bytes of fp32 logits per chunk. Each chunk reads the whole head, so a GPU needs large chunks.
@@ -21,9 +21,16 @@ _GRADIENT_RANGE = 2.0**14
 
 
 def by_whole_rows(
-    backend: ModuleType, rows: WeightedRows, factors: Sequence[Tensor], needed: Sequence[bool]
+    backend: ModuleType,
+    rows: WeightedRows,
+    factors: Sequence[Tensor],
+    needed: Sequence[bool],
+    sampling: Sampling = UNCHANGED,
 ) -> tuple[Tensor, list[Tensor | None], Tensor]:
-    """Returns each row's loss, the needed fp32 gradients, and a factor to multiply the gradients by."""
+    """Returns each row's loss, the needed fp32 gradients, and a factor to multiply the gradients by.
+
+    That factor leaves out the temperature's.
+    """
     features, matrices = factors[::2], factors[1::2]
     (vocab, _), dtype = matrices[0].shape, matrices[0].dtype
     chunks = _chunks(len(rows), vocab, rows.index.device)
@@ -33,7 +40,7 @@ def by_whole_rows(
         index, ignored = rows.index[chunk], rows.ignored[chunk, None]
         inputs = [source.index_select(0, index).masked_fill_(ignored, 0) for source in features]
         logits = logits_buffer[: chunk.stop - chunk.start]
-        logits_into(logits, inputs, matrices)
+        logits_into(logits, inputs, matrices, sampling)
         if chunk.start == 0:  # This set-up follows the first product, so that the device is already busy.
             targets, weights = rows.targets, rows.weights
             max_weight = weights.abs().amax()

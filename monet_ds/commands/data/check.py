@@ -40,6 +40,7 @@ def check_data(config: RunConfig, reader: AnyReader) -> Report:
             problems.append(str(error))
         else:
             report |= {"held_out": len(held_out or ()), **_mix(Planner(training, data, schedule_of(config)))}
+            report["steps"] = config.steps_from(report["steps"])
     for split in get_args(Split):
         if getattr(data, split):
             held_out = open_held_out(data, split, rule, corpus, read_all=True)

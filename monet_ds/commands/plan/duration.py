@@ -61,5 +61,6 @@ def estimate_duration(
     )
     tflops = config.tracking.peak_tflops or of_type or _H100_TFLOPS[summary.precision]
     mfu = ASSUMED_MFU / (1 + _RECOMPUTED_SHARE * config.train.activation_checkpointing)
-    basis = f"Assumed: the counted FLOPs at {mfu:.0%} of {tflops:g} TFLOPS (tracking.peak_tflops). {remedy}"
+    basis = f"Assumed: the counted FLOPs at {mfu:.0%} of {tflops:g} TFLOPS (tracking.peak_tflops). "
+    basis += " ".join([*summary.recipe.uncounted_work, remedy])
     return duration(flops / (ranks * tflops * 1e12 * mfu), "assumed", basis)

@@ -68,7 +68,7 @@ class Measurements(BaseModel):
     def trial_of(self, config: RunConfig) -> Trial | None:
         """Returns a trial of exactly this config: one that completed, or else one that ran out of memory."""
         current = config.model_dump(mode="json")
-        tunable, free_keys = tunable_settings(config), getattr(config, "free_keys", ())
+        tunable, free_keys = tunable_settings(config), config.recipe_free_keys()
         # Free keys, which a resumed run may change, can also affect the speed. The exceptions have no dot:
         # they name whole sections that only other commands read.
         compared = [*_ALSO_COMPARED, *(key for key in free_keys if "." in key and key not in tunable)]

@@ -38,7 +38,8 @@ def plan_run(config: RunConfig, nodes: int, gpus: int, gpu_bytes: int, gpu_type:
     except UserError as error:
         problems.append(str(error))
     layout, measured = layout_of(config, summary, ranks, gpus), Measurements.read(config)
-    steps = Planner(summary.corpus, config.data_in_use, schedule_of(config)).total_steps(Position()) or 0
+    batches = Planner(summary.corpus, config.data_in_use, schedule_of(config)).total_steps(Position())
+    steps = config.steps_from(batches or 0)
     memory, disk = estimate_memory(summary, layout), estimate_disk(config, summary, layout, steps)
     if disk.output > disk.free:
         problems.append(

@@ -17,7 +17,7 @@ _BIN_KEYS = "|".join(f"{group.pattern}/" for group in _BINNED)
 # that says whether its y axes start at 0.
 _SECTIONS = {
     r"train/(lr/.*|grad_norm|ema_momentum)": ("Optimiser", "", False),
-    r"train/(tokens_per_second|seconds|mfu|peak_memory_gib)|data/(wait|encode)_seconds": (
+    r"train/(tokens_per_second|(rollout_)?seconds|mfu|peak_memory_gib)|data/(wait|encode)_seconds": (
         "Speed",
         "If the data wait is not near 0, loading is slowing the step: raise data.workers.",
         True,

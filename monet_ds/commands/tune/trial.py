@@ -55,7 +55,8 @@ def run_trial(folder: Path) -> None:
         trainer = build_trainer(config, recipe)
         assert trainer is not None
         trainer.train_module.engine.train()
-        longest = open_dataloaders(config, recipe.reader, longest_only=True)[0]
+        longest = recipe.adapt_dataloader(open_dataloaders(config, recipe.reader, True)[0], longest_only=True)
+        longest.attach(trainer.train_module.model)
         configured = trainer.dataloader.stream.loader.micro_batching
         best_seconds, without_gain = math.inf, 0
         budgets = _budgets(
@@ -129,7 +130,7 @@ def _measure(
         times, peaks = zip(
             *(step(dataloader.next()) for _ in range(min(steps, dataloader.total_steps))), strict=True
         )
-    return statistics.mean(times), int(max(peak, *peaks))
+    return statistics.mean(times) + dataloader.generation_seconds_a_step, int(max(peak, *peaks))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from monet_ds.data.notes import Notes
-from monet_ds.data.rows import BrokenRow, DroppedRow
+from monet_ds.data.rows import BrokenRow, DroppedRow, Fields
 
 Form = Literal["monet", "messages", "sharegpt", "alpaca", "columns"]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -91,6 +91,14 @@ class Conversation:
         if not turns:
             raise BrokenRow("its messages hold no prompt")
         return turns
+
+    def prompt_as_given(self, row: Fields) -> str | list[Any]:
+        """Returns the prompt as TRL's reward functions expect it: as text, or as messages for a dialogue."""
+        if isinstance(row.get("prompt"), list):
+            return row["prompt"]
+        if self.form in ("columns", "alpaca"):
+            return self.prompt()[-1].text
+        return [{"role": turn.role, "content": turn.text} for turn in self.prompt()]
 
     def expected(self) -> Any:
         """Returns what a reply to `prompt` is scored against: `reference`, or else the final answer."""

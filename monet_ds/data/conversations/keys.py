@@ -13,6 +13,8 @@ OPTIONS = ("options", "choices")
 IMAGES = ("images", "image")
 DEFAULT_SYSTEM = "generate.system"
 """Under this key, a row that is to be replied to gets the system text that applies unless it has its own."""
+PROMPT_SUFFIX = "rl.prompt_suffix"
+"""Under this key, such a row gets a text that follows its last question."""
 
 _MEDIA = {f"{kind}{ending}": kind for kind in ("image", "video", "audio") for ending in ("", "s")}
 

@@ -8,7 +8,15 @@ from typing import Any
 
 from monet_ds.data.conversations.conversation import REJECTED_ANSWER, Conversation, Form, Turn
 from monet_ds.data.conversations.images import place_images, split_at_tags, take_images
-from monet_ds.data.conversations.keys import ANSWERS, DEFAULT_SYSTEM, OPTIONS, PROMPTS, Keys, is_empty
+from monet_ds.data.conversations.keys import (
+    ANSWERS,
+    DEFAULT_SYSTEM,
+    OPTIONS,
+    PROMPT_SUFFIX,
+    PROMPTS,
+    Keys,
+    is_empty,
+)
 from monet_ds.data.conversations.messages import IMAGE_TAG, read_content, read_messages, without_nulls
 from monet_ds.data.conversations.options import Options, index_as_letter, listed_in, listing, take_options
 from monet_ds.data.notes import CORRECTED, Notes
@@ -47,7 +55,10 @@ class RowParser:
         """Parses a row that a model is to reply to. It needs no answer."""
         keys = self._keys(row, also_read)
         is_rejected, system = _is_rejected(keys), keys.take_text(DEFAULT_SYSTEM)
+        suffix = keys.take_text(PROMPT_SUFFIX)
         conversation = self._parse(keys, row, is_question=True)
+        if suffix and (questions := [turn for turn in conversation.turns if turn.role == "user"]):
+            questions[-1].parts.append(suffix)
         conversation.is_rejected, conversation.default_system = is_rejected, system
         if system is not None and conversation.turns and conversation.turns[0].role != "system":
             conversation.turns.insert(0, Turn("system", [system]))

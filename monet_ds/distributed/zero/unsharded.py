@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import MethodType
+from types import MappingProxyType, MethodType
 from typing import Any
 
 import torch
@@ -33,15 +33,25 @@ def unsharded_bytes(module: nn.Module, without: Collection[nn.Module] = ()) -> i
     return sum(full_shape(weight).numel() * weight.itemsize for weight in _parameters(module, without))
 
 
+def snapshot(parameter: Any, is_zero: bool = False) -> Tensor:
+    """Copies this rank's part of a parameter to the host. One that is known to be zero takes no memory."""
+    part = getattr(parameter, "ds_tensor", parameter).detach()
+    return torch.zeros((), dtype=part.dtype).expand(part.shape) if is_zero else part.to("cpu", copy=True)
+
+
 @contextmanager
-def unsharded_copy(module: nn.Module, without: Collection[nn.Module] = ()) -> Iterator[Any]:
+def unsharded_copy(
+    module: nn.Module,
+    without: Collection[nn.Module] = (),
+    snapshots: Mapping[Any, Tensor] = MappingProxyType({}),
+) -> Iterator[Any]:
     """Yields a copy of the module that has full weights and no ZeRO-3 hooks. Every rank must enter.
 
     Each rank can run the copy as often as its rows require. ZeRO-3 does not see those calls, so its prefetch
     trace stays the same for every micro-batch. Weights that are not sharded are shared rather than copied.
-    The submodules in `without` are left out.
+    The submodules in `without` are left out. A parameter in `snapshots` gets the value that it had then.
     """
-    clone = _copy(module, _full_weights(_parameters(module, without)), without)
+    clone = _copy(module, _full_weights(_parameters(module, without), snapshots), without)
     try:
         yield clone
     finally:  # Free the weights at once: bound methods form cycles, and a full GPU triggers no collection.
@@ -70,24 +80,32 @@ def _parameters(module: nn.Module, without: Collection[nn.Module]) -> list[Any]:
     return list(dict.fromkeys(parameter for owner in owners for parameter in owner.parameters(recurse=False)))
 
 
-def _full_weights(parameters: Sequence[Any]) -> dict[Any, Tensor]:
+def _full_weights(parameters: Sequence[Any], snapshots: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     """Returns each parameter's full value, all-gathering the sharded ones in buckets of one dtype."""
-    weights = {weight: weight.detach() for weight in parameters if not hasattr(weight, "ds_tensor")}
+    weights = {
+        weight: snapshots[weight].to(weight.device).contiguous() if weight in snapshots else weight.detach()
+        for weight in parameters
+        if not hasattr(weight, "ds_tensor")
+    }
     bucket: list[Any] = []
     free_elements = 0
     for parameter in (weight for weight in parameters if hasattr(weight, "ds_tensor")):
         if bucket and (parameter.ds_numel > free_elements or parameter.dtype != bucket[0].dtype):
-            weights |= _gather(bucket)
+            weights |= _gather(bucket, snapshots)
             bucket = []
         free_elements = (free_elements if bucket else _ELEMENTS_PER_GATHER) - parameter.ds_numel
         bucket.append(parameter)
-    return weights | (_gather(bucket) if bucket else {})
+    return weights | (_gather(bucket, snapshots) if bucket else {})
 
 
-def _gather(parameters: Sequence[Any]) -> dict[Any, Tensor]:
+def _gather(parameters: Sequence[Any], snapshots: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     group = parameters[0].ds_process_group
     shards = [
-        parameter.ds_tensor.detach().to(distributed.device(), non_blocking=True) for parameter in parameters
+        snapshots.get(parameter, parameter.ds_tensor)
+        .detach()
+        .to(distributed.device(), non_blocking=True)
+        .contiguous()
+        for parameter in parameters
     ]
     if (ranks := dist.get_world_size(group)) > 1:
         local = torch.cat(shards)

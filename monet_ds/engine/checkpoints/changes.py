@@ -20,7 +20,7 @@ from monet_ds.utils.versions import ROW_RULES
 # These keys may never change: the stored tensors would not fit, or the change could have no effect.
 _ADAPTER_KEYS = {"lora", "lora.rank", "lora.targets", "lora.also_train"}
 _PRETRAINED_KEYS = {"pretrained", "pretrained.path", "pretrained.checkpoint", "pretrained.ema"}
-_NEVER_ALLOWED = {"recipe", "mode", *_ADAPTER_KEYS, *_PRETRAINED_KEYS}
+_NEVER_ALLOWED = {"recipe", "mode", "rl", *_ADAPTER_KEYS, *_PRETRAINED_KEYS}
 # These keys affect training but not the meaning of a score, so the best score stays comparable.
 _SCORE_NEUTRAL_KEYS = (
     *("optimizer.", "schedule.", "train.", "lora.dropout", "ema.start", "ema.end", "data.shuffle"),

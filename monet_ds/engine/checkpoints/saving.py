@@ -191,6 +191,8 @@ class CheckpointSaver:
         with distributed.failing_together():
             for path, state in states.items():
                 local_files[str(path.relative_to(folder))] = write_state(state, path)
+            for name, state in self._dataloader.files_to_save().items() if distributed.rank() == 0 else ():
+                local_files[name] = write_state(state, folder / name)
             name = rank_file(distributed.rank())
             local_files[name] = write_tensors(tensors, folder / name)
         return {

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -63,6 +64,8 @@ class Grid:
         """Writes keys or values to their rows and columns, on top of those that `earlier` holds."""
         if earlier is not None:
             earlier = earlier[: self._rows, : self._keys]
+            if (missing := self._keys - earlier.shape[1]) > 0:  # A branch may be longer than its trunk.
+                earlier = F.pad(earlier, (0, 0, 0, 0, 0, missing))
         if self._has_same_columns:
             rows = tokens.unflatten(0, (self._rows, -1))
             if earlier is not None and in_place:

@@ -61,6 +61,9 @@ class DiffusionGenerator(Generator):
         except NoDialogue:  # The row holds token ids.
             return self._reader.tokenizer.decode(self.load(fields).prefix)
 
+    def prompt_as_given(self, fields: Fields) -> str | list[Any]:
+        return self._reader.rows.question(fields).prompt_as_given(fields)
+
     def reference_answers(self, fields: Fields) -> list[str]:
         column = self._data.answer_column
         try:

@@ -1,8 +1,8 @@
 """Defines the config of `recipe: flexmdm`."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from monet_ds.config.schema import ReplySection
 from monet_ds.recipes.diffusion.config import DiffusionRun, MethodSection, TextDataSection
@@ -77,6 +77,17 @@ class FlexRun(DiffusionRun):
     """The settings of the [variable-length objective](flexmdm.md)."""
     generate: GenerateSection = Field(default_factory=GenerateSection)
     """The settings of [`generate` and `eval --answers`](decoding.md#flexmdm)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_reinforced(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("rl") is not None:
+            raise ValueError(
+                "rl: FlexMDM cannot be trained by reinforcement learning. ESPO and diffu-GRPO estimate the "
+                "probability of a reply of fixed length, and neither scores FlexMDM's insertions. Use "
+                "recipe: llada"
+            )
+        return values
 
     @property
     def method_name(self) -> str:

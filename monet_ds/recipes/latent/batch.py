@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monet_ds.data.tensors import Targets, stack_padded
+from monet_ds.data.tensors import Targets, stack_padded, to_tensor
 from monet_ds.models.multimodal import Images
 from monet_ds.models.token_spans import MaskRule, TokenSpans
 from monet_ds.recipes.latent.config import LatentSection, MaskSection
@@ -55,6 +55,12 @@ class TokenPositions:
     def within(self, spans: TokenSpans) -> np.ndarray:
         """Returns the positions' indices among the packed tokens of `spans`."""
         return spans.find(self.rows, self.columns)
+
+    def select(self, targets: Targets, spans: TokenSpans) -> tuple[Tensor, Targets]:
+        """Returns which of these positions' `targets` lie in `spans`, and those among the spans' tokens."""
+        covered = np.flatnonzero(spans.covers(self.rows, self.columns))
+        index, rows = to_tensor(np.stack([covered, self.within(spans)[covered]]), targets.weights.device)
+        return index, Targets(rows, targets.token_ids[index], targets.weights[index])
 
 
 @dataclass(frozen=True)

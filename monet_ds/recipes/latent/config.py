@@ -10,6 +10,7 @@ from monet_ds.config.data import ChatDataSection
 from monet_ds.config.fields import Fraction, LocalPath, ModelPath, Revision, Section, merged
 from monet_ds.config.schema import DECODER_OPTIONS, ChartGroup, ModelSection, ReplySection, RunConfig
 from monet_ds.recipes.latent.bypass import SWAP_METRICS, bypass_warnings
+from monet_ds.recipes.rl.config import RL_CHART_GROUPS, Advantage, RlRun, RlSection
 from monet_ds.recipes.saved_settings import read_settings
 from monet_ds.utils.errors import UserError
 
@@ -24,6 +25,9 @@ Alignment = Literal["pooled", "observations", "latent_ends", "latents"]
 Layers = Literal["all", "last"]
 Bottleneck = Literal["none", "slots", "strict"]
 BoxUnits = Literal["pixels", "fractions", "thousandths"]
+
+INHERITED_KEYS = {"size", "masks", "pause_tokens"}
+"""Under `rl`, these keys of `latent` default to those that the starting model was trained with."""
 
 _ALIGNMENTS_WITH_TEACHER_LATENTS = ("latent_ends", "latents")
 # The fields default to Monet's stage 2 settings. The other stages override them as follows.
@@ -352,7 +356,31 @@ class GenerateSection(ReplySection):
     and with swapped latents."""
 
 
-class LatentRun(RunConfig):
+class LatentRlSection(RlSection):
+    """Holds VLPO's defaults, and the treatment of the latents."""
+
+    group_size: int = Field(default=8, ge=2, le=1024)
+    temperature: float = Field(default=0.5, ge=0.01)
+    passes: PositiveInt = 1
+    advantage: Advantage = "normalised"
+    clip: tuple[Fraction, NonNegativeFloat] = (0.2, 0.3)
+    dual_clip: float | None = Field(default=3.0, gt=1)
+    kl_weight: NonNegativeFloat = 0.01
+    latents: Literal["through", "sampled", "vlpo"] = "through"
+    """[How the latents learn](reinforcement.md#latents): by the gradient that flows `through` them, as
+    `sampled` actions, or by Monet's `vlpo`."""
+    latent_noise: PositiveFloat = 0.3
+    """With `sampled`, the standard deviation of a latent's noise, as a share of its root mean square."""
+    latent_clip: Fraction = 0.1
+    """With `sampled`, a latent's ratio is clipped this far from 1."""
+    vlpo_sigma: PositiveFloat = 10.0
+    """With `vlpo`, the standard deviation of the Gaussian that scores a latent."""
+    vlpo_off_by_one: bool = False
+    """With `vlpo`, take the Gaussian's mean from the slot's own output, as Monet's code does. That is the
+    next latent."""
+
+
+class LatentRun(RlRun):
     free_keys: ClassVar[tuple[str, ...]] = (
         "generate",
         "latent.teacher_revision",
@@ -376,6 +404,7 @@ class LatentRun(RunConfig):
             "Such latents say little about their rows.",
             "latent_(rank|cosine|slot_cosine)",
         ),
+        *RL_CHART_GROUPS,
     )
     pipeline_score_titles: ClassVar[Mapping[str, str]] = {
         "trigger_rate": "trigger rate",
@@ -391,13 +420,43 @@ class LatentRun(RunConfig):
     """The settings of [latent visual reasoning](latent.md)."""
     generate: GenerateSection = Field(default_factory=GenerateSection)
     """The settings of [`generate` and `eval --answers`](decoding.md#latent-reasoning)."""
+    rl: LatentRlSection | None = None
+    """Train by [reinforcement learning](reinforcement.md). `{}` takes the defaults."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reinforces_stage_3(cls, values: Any) -> Any:
+        is_reinforced = isinstance(values, dict) and values.get("rl") is not None
+        return merged({"latent": {"stage": 3, "alignment_weight": 0}}, values) if is_reinforced else values
+
+    @model_validator(mode="after")
+    def _suits_reinforcement(self) -> Self:
+        if not self.rl:
+            return self
+        latent, trained = self.latent, read_settings("latent", Path(self.model.path))
+        for key in (trained.keys() & INHERITED_KEYS) - latent.model_fields_set:
+            setattr(latent, key, MaskSection.model_validate(trained[key]) if key == "masks" else trained[key])
+        unfit = {
+            f"latent.stage is {latent.stage}, but rl shows no auxiliary images. Set it to 3": latent.stage
+            in (1, 2),
+            "rl has no teacher, so latent.alignment_weight must be 0": latent.alignment_weight,
+            "latent.lift_bottleneck_after would change the policy under rl": latent.lift_bottleneck_after,
+            "rl gathers the weights, so latent.resident_weights cannot be never": latent.resident_weights
+            == "never",
+            f"rl.latents={self.rl.latents} needs latents, but latent.pause_tokens is on": latent.pause_tokens
+            and self.rl.latents != "through",
+        }
+        if problems := [problem for problem, holds in unfit.items() if holds]:
+            raise ValueError(problems[0])
+        return self
 
     @classmethod
     def warnings_from(cls, settings: Mapping[str, Any], history: Mapping[str, Sequence[float]]) -> list[str]:
         return bypass_warnings(settings, history)
 
     def without_teacher(self) -> Self:
-        return self.model_copy(update={"latent": self.latent.model_copy(update={"alignment_weight": 0.0})})
+        latent = self.latent.model_copy(update={"alignment_weight": 0.0})
+        return super().without_teacher().model_copy(update={"latent": latent})
 
     def precomputed_folder(self) -> Path | None:
         return self.latent.teacher_cache if self.latent.is_cached else None
@@ -412,7 +471,7 @@ class LatentRun(RunConfig):
 
     def speed_options(self, has_gpu: bool, is_gathered: bool) -> dict[str, list[Any]]:
         options = dict(DECODER_OPTIONS)
-        if self.latent.has_latents and is_gathered:
+        if self.latent.has_latents and is_gathered and not self.rl:
             options["latent.resident_weights"] = ["never", "always"]
         if self.latent.has_latents and has_gpu:
             options["latent.cuda_graph"] = [False, True]
@@ -420,7 +479,7 @@ class LatentRun(RunConfig):
 
     def for_trials(self) -> tuple[Self, list[str]]:
         if (cache := self.latent.teacher_cache) is None or cache.exists():
-            return self, []
+            return super().for_trials()
         online = self.latent.model_copy(update={"teacher_cache": None})
         note = (
             f"There is no {cache} yet, so the teacher ran online. The cached run will be faster and smaller."

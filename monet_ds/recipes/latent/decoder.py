@@ -64,14 +64,30 @@ class Reply:
     """These leave out the slots and the token that ends the turn."""
     latents: list[Tensor] = field(default_factory=list)
     """These are the latents that were fed, which may be substitutes or the pause token's embedding."""
-    is_finished: bool = False
-    """This stays false if `generate.max_tokens` cut the reply short."""
+    noise: float = 0.0
+    """Each latent gets Gaussian noise, whose standard deviation is this share of its root mean square."""
+    sigmas: list[Tensor] = field(default_factory=list)
+    """These are those standard deviations."""
+    end_id: int | None = None
+    """This token ended the turn. It stays None if `generate.max_tokens` cut the reply short."""
     sampled: int = 0
     forced: list[int] = field(default_factory=list)
     """These tokens come next, whatever the logits say."""
     goes_on: Callable[[], bool] = lambda: True
     """This is asked before each token is sampled. If it returns false, the reply ends there."""
     on_end: Callable[[], None] = lambda: None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.end_id is not None
+
+    def with_noise(self, latent: Tensor) -> Tensor:
+        if not self.noise:
+            return latent
+        self.sigmas.append(self.noise * latent.float().square().mean().sqrt())
+        return latent + self.sigmas[-1] * to_tensor(
+            self.rng.standard_normal(len(latent), np.float32), latent.device
+        )
 
 
 class Decoder:
@@ -85,9 +101,14 @@ class Decoder:
         self.latent_size = config.generate.latent_size or config.latent.size
 
     def continue_prompts(self, prompts: Sequence[Layout], images: Images, replies: Sequence[Reply]) -> None:
-        """Decodes until all replies have ended, and fills in `replies` in place."""
+        """Decodes until all replies have ended, and fills in `replies` in place.
+
+        If each prompt has several replies in a row, they share one pass over it.
+        """
         with inference(self._model):
             context = _Context(self._model, prompts, images, self._mask_settings)
+            if (samples := len(replies) // len(prompts)) > 1:
+                context.keep([row // samples for row in range(len(replies))])
             active = list(replies)
             for reply in active:
                 reply.forced = [self._ids.block_start] * self._settings.force_latents
@@ -120,7 +141,7 @@ class Decoder:
             )
             for row, token in zip(rows, chosen, strict=True):
                 replies[row].sampled += 1
-                replies[row].is_finished = token in self._end_ids
+                replies[row].end_id = token if token in self._end_ids else None
                 tokens[row] = None if replies[row].is_finished else token
         return tokens
 
@@ -133,7 +154,7 @@ class Decoder:
                     latents = reply.substitutes.flatten(0, 1)
                     embeddings[row] = latents[len(reply.latents) % len(latents)]
                 elif self._feeds_back:
-                    embeddings[row] = context.next_latent[row]
+                    embeddings[row] = reply.with_noise(context.next_latent[row])
                 reply.latents.append(embeddings[row].clone())
             else:
                 reply.token_ids.append(token)
@@ -206,7 +227,7 @@ class _Context:
         self._outputs = decode_padded(self._decoder, inputs, torch.cat(masks, 1), self._cache)
 
     def keep(self, rows: list[int]) -> None:
-        """Drops all rows but these from the batch."""
+        """Makes the batch consist of these rows, which may repeat."""
         index = torch.tensor(rows, device=self.last.device)
         self._cache.batch_select_indices(index)
         self._roles = self._roles.changed(lambda values: values[index])

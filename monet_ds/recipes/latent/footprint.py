@@ -11,6 +11,7 @@ from monet_ds.models.footprint import (
     UnshardedPasses,
     decoder_parts,
     embedding_gathers,
+    kv_cache_bytes,
     trace_decoder,
     trace_tower,
 )
@@ -34,7 +35,6 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
 
     separate_teacher = teacher.pretrained if teacher else None
     is_resident = model.needs_preparation and settings.resident_weights != "never"
-    kv_width_ratio = 2 * decoder.layers[0].self_attn.k_proj.out_features / decoder.config.hidden_size
     return Footprint(
         parts={"vision": tower, **decoder_parts(decoder, student.head)}
         | ({"teacher": separate_teacher} if separate_teacher else {}),
@@ -58,7 +58,7 @@ def latent_footprint(model: LatentModel, batch: LatentBatch, aligned_layers: int
         resident=UnshardedPasses(
             weights=resident_bytes(model),
             is_optional=settings.resident_weights == "auto",
-            cache=round(kv_width_ratio * stack.layers * stack.input * length / tokens),
+            cache=kv_cache_bytes(decoder, length),
             share=len(probed_spans(batch)) / tokens,
             rows=settings.rollout_rows or 0,
         )

@@ -95,6 +95,9 @@ class LatentGenerator(Generator):
     def prompt_text(self, fields: Fields) -> str:
         return plain_words(self._row_tokenizer.dialogues.question(fields).prompt()[-1].text)
 
+    def prompt_as_given(self, fields: Fields) -> str | list[Any]:
+        return self._row_tokenizer.dialogues.question(fields).prompt_as_given(fields)
+
     def reference_answers(self, fields: Fields) -> list[str]:
         conversation = self._row_tokenizer.dialogues.question(fields)
         answers = conversation.expected()

@@ -96,6 +96,22 @@ def lay_out(
     return _annotate(torch.tensor(token_ids), torch.tensor(positions), torch.tensor(in_answer), ids, stage)
 
 
+def with_reply(prompt: Layout, reply: Sequence[int], ids: TokenIds, latent_size: int) -> Layout:
+    """Continues a prompt with the tokens that were decoded after it, and gives each block its slots."""
+    added = [
+        each for token in reply for each in [token] + [ids.slot] * latent_size * (token == ids.block_start)
+    ]
+    positions = prompt.positions[-1] + torch.arange(1, len(added) + 1)[:, None]
+    in_answer = ~(prompt.is_question_image | prompt.is_question_text)
+    return _annotate(
+        torch.cat([prompt.token_ids, torch.tensor(added, dtype=torch.long)]),
+        torch.cat([prompt.positions, positions]),
+        torch.cat([in_answer, torch.ones(len(added), dtype=torch.bool)]),
+        ids,
+        3,
+    )
+
+
 def layout_length(
     compact_length: int, grids: Sequence[Grid], blocks: int, ids: TokenIds, stage: Stage, latent_size: int
 ) -> int:

@@ -160,7 +160,7 @@ class LatentModel(nn.Module):
 
         self.latents.append(latents)
         through_latents = (outputs * rolled_out.latent_grad).sum(dtype=torch.float32)
-        return Loss(sums, _scaled(sums, backprop.scales) + through_latents)
+        return Loss(sums, scaled(sums, backprop.scales) + through_latents)
 
     def probe(
         self, student: Any, rollout: Rollout, batch: LatentBatch, scales: Mapping[str, float]
@@ -170,7 +170,7 @@ class LatentModel(nn.Module):
         The weights of `student` must be constant.
         """
         embeddings, spans = rollout.inputs.embeddings, probed_spans(batch)
-        targets = _targets_in(spans, batch)[1]
+        targets = batch.supervised.select(batch.targets, spans)[1]
         spans, decoder = spans.or_filler(), student.decoder
         inputs = rollout.inputs.packed([spans])
         inputs.embeddings.requires_grad_()
@@ -179,7 +179,7 @@ class LatentModel(nn.Module):
             CROSS_ENTROPY: student.head(states[-1][None], targets=targets),
             ALIGNMENT: self._alignment(states, spans, batch),
         }
-        (grad,) = torch.autograd.grad(_scaled(sums, scales), inputs.embeddings)
+        (grad,) = torch.autograd.grad(scaled(sums, scales), inputs.embeddings)
         return grad[0, to_tensor(batch.student.slots.within(spans), embeddings.device)]
 
     def _main_pass(
@@ -223,7 +223,7 @@ class LatentModel(nn.Module):
         packing = packing_for(self.decoder, all_spans, embeddings)
         *earlier, final = self._states(self.decoder, packed, packing, kept=len(trunk))
 
-        own, (index, again) = batch.targets, _targets_in(tail, batch)
+        own, (index, again) = batch.targets, batch.supervised.select(batch.targets, tail)
         targets = Targets(
             torch.cat([own.rows, zeroed_start + again.rows, swapped_start + again.rows]),
             torch.cat([own.token_ids, again.token_ids, again.token_ids]),
@@ -300,13 +300,5 @@ def replayed_spans(batch: LatentBatch) -> TokenSpans:
     return TokenSpans(starts, sequences.slots.ends - 1, sequences.rollout)
 
 
-def _targets_in(spans: TokenSpans, batch: LatentBatch) -> tuple[Tensor, Targets]:
-    """Returns which of the batch's targets lie in `spans`, and those targets among the spans' tokens."""
-    supervised, targets = batch.supervised, batch.targets
-    scored = np.flatnonzero(spans.covers(supervised.rows, supervised.columns))
-    index, rows = to_tensor(np.stack([scored, supervised.within(spans)[scored]]), targets.weights.device)
-    return index, Targets(rows, targets.token_ids[index], targets.weights[index])
-
-
-def _scaled(sums: Mapping[str, Tensor], scales: Mapping[str, float]) -> Tensor:
+def scaled(sums: Mapping[str, Tensor], scales: Mapping[str, float]) -> Tensor:
     return torch.stack([sums[term] * scale for term, scale in scales.items()]).sum()

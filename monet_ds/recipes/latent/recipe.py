@@ -219,7 +219,8 @@ class LatentRecipe(PretrainedRecipe):
         notes = list(super().start_notes)
         if self.settings.cuda_graph and distributed.device().type != "cuda":
             notes.append("latent.cuda_graph needs a GPU, so it is not used here.")
-        if self.settings.has_latents and not (self.config.data.eval or self.config.data.scores_from_train):
+        has_swap_test = self.config.data.eval or self.config.data.scores_from_train or self.config.rl
+        if self.settings.has_latents and not has_swap_test:
             notes.append(
                 "Without data.eval or data.holdout, no swap test shows whether the latents are used."
             )

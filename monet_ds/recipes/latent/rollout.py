@@ -46,6 +46,16 @@ class Rollout:
         self.inputs = _enlarged(inputs.detached(), rows, self.cache.columns)
         """The slots of these inputs hold the latents that have been found so far."""
 
+    def feed_shared(self, lengths: np.ndarray) -> None:
+        """Feeds the first rows up to `lengths`. The others repeat those starts in turn, and get copies."""
+        shared, rows, slots = len(lengths), len(self._fed_lengths), self._sequences.slots
+        no_marks = TokenPositions(slots.rows[:0], slots.rows[:0], shared)
+        with inference(self._decoder):
+            self._feed(TokenSpans.up_to(lengths, self._sequences.rollout), no_marks, False, fills=False)
+        for cached in (tensor for pair in self.cache.layers for tensor in pair):
+            cached[shared:rows].unflatten(0, (-1, shared)).copy_(cached[:shared])
+        self._fed_lengths = np.tile(lengths, rows // shared)
+
     def fill(self) -> Tensor:
         """Fills all slots, and returns the latents with the shape [slots, D]."""
         with inference(self._decoder):

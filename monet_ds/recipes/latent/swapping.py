@@ -37,6 +37,11 @@ def choose_donors(
     return donors
 
 
+def repeated(donated: Tensor, slots: int) -> Tensor:
+    """Fits a donor's latents to a row. Its blocks repeat if the row has more of them."""
+    return donated[torch.arange(slots) % len(donated)]
+
+
 class SwapTest:
     """Pairs the rows of one held-out set, a global batch at a time, so the layout does not matter.
 
@@ -69,11 +74,11 @@ class SwapTest:
 
 
 def _swap_for(rolled_out: RolledOutBatch, given: dict[int, Tensor]) -> Swap:
-    """Collects a micro-batch's substitutes. A donor's blocks repeat if the row has more of them."""
+    """Collects a micro-batch's substitutes."""
     slots, latents = rolled_out.batch.student.slots.counts, [rolled_out.latents[:0].cpu()]
     has_donor = np.zeros(len(slots), bool)
     for index, row in enumerate(rolled_out.batch.held_out):
         if (donated := given.get(row.number)) is not None:
             has_donor[index] = True
-            latents.append(donated[torch.arange(slots[index]) % len(donated)])
+            latents.append(repeated(donated, slots[index]))
     return Swap(has_donor, torch.cat(latents))

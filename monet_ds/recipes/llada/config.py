@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
+from monet_ds.config.fields import Fraction
 from monet_ds.config.schema import ReplySection
 from monet_ds.recipes.diffusion.config import DiffusionRun, LikelihoodSection, MethodSection
+from monet_ds.recipes.rl.config import RL_CHART_GROUPS, RlRun, RlSection
 
 Remasking = Literal["low_confidence", "random"]
 Algorithm = Literal["origin", "maskgit_plus", "topk_margin", "entropy"]
@@ -14,6 +16,13 @@ Cache = Literal["none", "prefix", "dual"]
 Rate = Annotated[float, Field(gt=0, le=1)]
 
 MIN_MASK_RATE = 1e-3
+_GRPO_DEFAULTS = {
+    "advantage": "centred",
+    "clip": (0.5, 0.5),
+    "kl_weight": 0.04,
+    "temperature": 0.9,
+    "passes": 12,
+}
 
 
 class LladaSection(MethodSection):
@@ -172,7 +181,25 @@ class GuidedLikelihoodSection(LikelihoodSection):
     """The scale of classifier-free guidance when scoring, as `generate.guidance` is when sampling."""
 
 
-class LladaRun(DiffusionRun):
+class DiffusionRlSection(RlSection):
+    method: Literal["espo", "grpo"] = "espo"
+    """How a reply's probability is [estimated](reinforcement.md#masked-diffusion): by `espo`, or by `grpo`
+    for diffu-GRPO. It chooses the defaults of other keys; those shown here are ESPO's."""
+    draws: PositiveInt = 2
+    """With `espo`, the number of pairs of complementary masks that estimate a reply's probability."""
+    prompt_mask_rate: Fraction = 0.15
+    """With `grpo`, the probability that a pass masks a token of the prompt."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_methods_defaults(cls, values: Any) -> Any:
+        return (
+            _GRPO_DEFAULTS | values if isinstance(values, dict) and values.get("method") == "grpo" else values
+        )
+
+
+class LladaRun(DiffusionRun, RlRun):
+    report_chart_groups = DiffusionRun.report_chart_groups + RL_CHART_GROUPS
     pretraining_override = "llada.objective=pretrain"
 
     llada: LladaSection = Field(default_factory=LladaSection)
@@ -180,6 +207,8 @@ class LladaRun(DiffusionRun):
     generate: GenerateSection = Field(default_factory=GenerateSection)
     """The settings of [`generate` and `eval --answers`](decoding.md#masked-diffusion)."""
     likelihood: GuidedLikelihoodSection = Field(default_factory=GuidedLikelihoodSection)
+    rl: DiffusionRlSection | None = None
+    """Train by [reinforcement learning](reinforcement.md). `{}` takes the defaults."""
 
     @property
     def method_name(self) -> str:
@@ -200,6 +229,12 @@ class LladaRun(DiffusionRun):
             raise ValueError(
                 "llada.balance_weight reads the routers' outputs, which train.compile hides. Turn one off"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_reinforcement(self) -> Self:
+        if self.rl and self.llada.balance_weight:
+            raise ValueError("llada.balance_weight has no effect under rl. Set it to 0")
         return self
 
     @model_validator(mode="after")
