@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLD_TRANSFORMERS := .venv/transformers-4.54 .venv/transformers-4.57
 
-.PHONY: setup demo test test-quick test-examples test-compiled test-cluster lint docs gpu-check bench bench-step bench-stages bench-host bench-trainer bench-plan plan-table bench-data bench-index bench-serve bench-samplers bench-media bench-lengths
+.PHONY: setup demo test test-quick test-examples test-compiled test-cluster lint docs gpu-check bench bench-step bench-stages bench-host bench-trainer bench-plan plan-table bench-data bench-index bench-serve bench-samplers bench-rollouts bench-media bench-lengths
 
 setup: $(INSTALLED)
 
@@ -84,6 +84,9 @@ bench-serve: setup
 
 bench-samplers: setup
 	$(BIN)/python -m monet_ds.benchmarks.samplers $(ARGS)
+
+bench-rollouts: setup
+	$(BIN)/python -m monet_ds.benchmarks.rollouts $(ARGS)
 
 bench-media: setup
 	$(BIN)/python -m monet_ds.benchmarks.media $(ARGS)

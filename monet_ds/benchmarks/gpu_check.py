@@ -65,6 +65,7 @@ def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> l
             name, module(name, "--ranks", ranks, "--out", out / f"{name}.json", *arguments), needs_seconds
         )
 
+    rolled_out = ["qwen3-vl-thin", "--rounds", 1] if is_rehearsal else ["qwen3-vl-thin", qwen, llada]
     sampling = ["--folder", models, "--rows", 1 if is_rehearsal else 8]
     kernels = ["kernels/benchmarks/run.py", "--out", out / "kernels", "--seconds", round(seconds / 3)]
     return [
@@ -74,6 +75,11 @@ def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> l
         Part("flexmdm", module("step", llada, "recipe=flexmdm", *shared)),
         Part("llada2", module("step", f"llada2-{sizes[1]}", *shared)),  # It has both blocks and experts.
         Part("kernels", kernels),
+        Part(
+            "rollouts",
+            module("rollouts", *rolled_out, "--folder", models, "--out", out / "rollouts.json"),
+            40,
+        ),
         Part("llada_8b", module("step", large_llada, *shared, *tuned), 90),
         Part("latent_8b", module("step", large_qwen, *shared, *tuned, "latent.cuda_graph=true"), 150),
         Part("samplers", module("samplers", *families, *sampling, "--out", out / "samplers.json"), 90),
@@ -92,6 +98,7 @@ def list_parts(out: Path, models: Path, seconds: float, is_rehearsal: bool) -> l
         Part("compiled", ["-m", "pytest", "-q", "tests/models/test_compiling.py"], 180),
         comparison("host", 600),
         Part("two_ranks", ["-m", "pytest", "-q", "tests/recipes/latent/test_training.py"], 240),
+        Part("rl", ["-m", "pytest", "-q", "tests/recipes/rl/test_training.py"], 240),
         Part("families", ["-m", "pytest", "-q", "tests/recipes/llada/test_family_training.py"], 240),
     ]
 

@@ -36,11 +36,13 @@ PRESETS: dict[str, str | None] = {
     "digits-pipeline": "monet_ds.presets.digits:write_for_pipeline",
     "digits-bottleneck": "monet_ds.presets.digits:write_for_bottleneck",
     "pointers-pipeline": "monet_ds.presets.pointers:write",
+    "digits-rl": "monet_ds.presets.digits:write_for_bottleneck",
+    "sorting-rl": "monet_ds.presets.sorting:write",
     **dict.fromkeys(["smollm2-gsm8k", "llada-8b-base", "llada-8b-instruct", "flexmdm-8b-transfer"]),
     **dict.fromkeys(
         ["llada-1.5", "dream-7b-instruct", "llada-moe-7b-instruct", "llada2-mini", "sdar-8b-chat"]
     ),
-    **dict.fromkeys(_PAPER_MODELS),
+    **dict.fromkeys([*_PAPER_MODELS, "monet-rl", "llada-8b-gsm8k-rl"]),
 }
 
 

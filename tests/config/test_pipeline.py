@@ -11,7 +11,7 @@ def paper(tmp_path):
     return write_preset("monet-qwen3-vl-8b", tmp_path)
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name.startswith("monet-")])
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name.startswith("monet-qwen")])
 def test_the_papers_settings(tmp_path, preset):
     pipeline = load_pipeline(write_preset(preset, tmp_path), [], find_schema)
     first, second, third = configs = list(map(pipeline.config, pipeline.links))

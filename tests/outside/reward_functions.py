@@ -33,6 +33,10 @@ def with_an_alarm(completions, **kwargs):
     return [1.0] * len(completions)
 
 
+def only_long(completions, **kwargs):
+    return [len(each) if len(each) > 1 else None for each in completions]
+
+
 _waiting = []
 
 

@@ -256,9 +256,8 @@ class LatentPolicy(Policy):
         if not self.probes:
             terms.append(self._latent_terms(scores, batch))
         loss = self.summed(*zip(*terms, strict=True))
-        if not probed:
-            return loss
-        through_latents = (scores[_MEANS] * probed.latent_grad).sum(dtype=torch.float32)
+        # Every rank returns an objective, since ZeRO-3's trace counts the outputs that get a gradient.
+        through_latents = (scores[_MEANS] * probed.latent_grad).sum(dtype=torch.float32) if probed else 0
         return loss._replace(objective=scaled(loss.sums, backprop.scales) + through_latents)
 
     def _text_terms(

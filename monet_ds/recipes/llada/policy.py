@@ -56,6 +56,11 @@ def espo_weights(length: int, draws: int, rng: np.random.Generator) -> Iterator[
             yield is_masked * (length + 1) / (2 * draws * is_masked.sum())
 
 
+def espo_terms(current: Tensor, old: Tensor, reference: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Returns the log-ratios and the KL estimates of whole replies, from three models' estimates."""
+    return (current - old) / length, (current - reference).square() / (2 * length)
+
+
 class DiffusionPolicy(Policy):
     redraws = True
 
@@ -149,12 +154,13 @@ class DiffusionPolicy(Policy):
     def loss(self, model: TrainableModel, batch: RlBatch, backprop: Backprop) -> Loss:
         settings, length = self.settings, self._generate.length
         current = self.score(model, batch.inputs, is_reference=False)[_LOG_PROBS]
-        log_ratios = current - (batch.old[_LOG_PROBS] if batch.old else current.detach())
-        reference = batch.reference[_LOG_PROBS] if batch.reference else current.detach()
+        old, reference = (
+            each[_LOG_PROBS] if each else current.detach() for each in (batch.old, batch.reference)
+        )
         if self._is_espo:
-            log_ratios, divergences = log_ratios / length, (current - reference).square() / (2 * length)
+            log_ratios, divergences = espo_terms(current, old, reference, length)
         else:
-            divergences = k3(current, reference)
+            log_ratios, divergences = current - old, k3(current, reference)
         surrogate = clipped_surrogate(log_ratios, batch.inputs.advantages, settings.clip, settings.dual_clip)
         return self.summed([surrogate], [divergences])
 

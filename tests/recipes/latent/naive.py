@@ -81,7 +81,7 @@ def find_parts(tokens):
         blocks=blocks,
         slots=slots,
         observed=observed,
-        aligned={"observations": observed, "latent_ends": [block[-1] + 1 for block in blocks]},
+        aligned={"observations": observed, "latent_ends": [block[-1] + 1 for block in blocks if block]},
         # From each auxiliary image through its slots.
         lead_in={
             p for image, block in zip(images, blocks, strict=False) for p in range(image[0], block[-1] + 1)

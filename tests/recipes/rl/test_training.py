@@ -7,7 +7,7 @@ import signal
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from monet_ds.commands.report.page import write_report
 from tests.recipes.latent.scenarios import make_row, write_trained_teacher
@@ -36,7 +36,7 @@ LATENT = [
 LLADA = ["recipe=llada", "model.path={folder}/llada", "data.train={folder}/texts.jsonl", "generate.length=6"]
 LORA, GRPO = "lora.rank=4", "rl.method=grpo"
 MODELS = {
-    "through": [*LATENT, "latent.train_vision=true", "optimizer.groups.vision.lr=null"],
+    "through": [*LATENT, "latent.train_vision=true"],
     "through_strict": [*LATENT, LORA, "latent.masks.bottleneck=strict", "rl.batches=3", "rl.passes=1"],
     "sampled": [*LATENT, LORA, "rl.latents=sampled", "latent.masks.bottleneck=strict", "rl.latent_noise=1"],
     "vlpo": [*LATENT, "rl.latents=vlpo", "rl.vlpo_sigma=1", "generate.force_latents=true", "rl.kl_weight=0"],
@@ -62,7 +62,10 @@ RUNS = [*((model, "2x1x2") for model in MODELS), ("through", "2_tokens_zero2"), 
 
 def favour(folder, embedding, head, logits):
     """Gives the hidden states a constant feature, which raises the logits of some tokens."""
-    tensors, tokenizer = load_file(folder / "model.safetensors"), AutoTokenizer.from_pretrained(folder)
+    tensors, tokenizer = (
+        load_file(folder / "model.safetensors"),
+        PreTrainedTokenizerFast.from_pretrained(folder),
+    )
     table, weight = (
         next(each for name, each in tensors.items() if name.endswith(end)) for end in (embedding, head)
     )
@@ -93,7 +96,7 @@ def project(tmp_path_factory, tiny_llada, tiny_families):
     pictures = [make_row(folder, number, (1, 2, 0)[number % 3], 0) for number in range(len(IS_FLAT))]
     texts = [{"prompt": "Which is it?" + " one" * number} for number in range(len(IS_FLAT))]
     for name, rows in (("pictures", pictures), ("texts", texts)):
-        marked = [row | {"flat": IS_FLAT[n], "fails": n == 9} for n, row in enumerate(rows)]
+        marked = [row | {"flat": IS_FLAT[n], "fails": n == 9, "answer": n} for n, row in enumerate(rows)]
         write_jsonl(folder / f"{name}.jsonl", in_training_order(marked, seed=42))
     settings = {
         "rl": {
@@ -128,8 +131,8 @@ def test_rewards_losses_and_updates_match_plain_pytorch(runs, model, layout):
 
 
 def test_the_replies_are_as_uneven_as_is_meant_and_the_clips_act(runs):
-    family, outcome, replies = plain.outcome(runs / "through-2x1x2")
-    assert {reply.tokens.count(family.opens) for reply in replies} >= {0, 1, 2}
+    family, _, replies = plain.outcome(runs / "through-2x1x2")
+    assert {min(2, reply.tokens.count(family.opens)) for reply in replies} == {0, 1, 2}
     assert {len(reply.chosen) for reply in replies} >= {1, 4}
     assert len({len(reply.ids) for reply in plain.outcome(runs / "grpo-2x1x2")[2]}) > 2
     for model in ("through", "sampled", "vlpo", "espo"):
