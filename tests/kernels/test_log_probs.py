@@ -64,7 +64,7 @@ def test_any_shape_and_sampling(backend, rows, vocab, trains_head, temperature, 
 
 
 def test_no_rows_give_zero_gradients(backend):
-    hidden, head = (random_tensor(rows, 8).requires_grad_() for rows in (0, 20))
+    hidden, head = (random_tensor(rows, 8, seed=0).requires_grad_() for rows in (0, 20))
     token_log_probs(
         hidden, head, torch.zeros(0, dtype=torch.long, device=DEVICE), backend=backend
     ).sum().backward()
@@ -75,4 +75,6 @@ def test_no_rows_give_zero_gradients(backend):
 def test_impossible_sampling_is_refused(backend, options):
     targets = torch.zeros(1, dtype=torch.long, device=DEVICE)
     with pytest.raises(ValueError, match=next(iter(options))):
-        token_log_probs(random_tensor(1, 8), random_tensor(20, 8), targets, backend=backend, **options)
+        token_log_probs(
+            random_tensor(1, 8, seed=0), random_tensor(20, 8, seed=0), targets, backend=backend, **options
+        )

@@ -92,7 +92,9 @@ class RewardFunction:
 def _deadline(seconds: float) -> Iterator[None]:
     """Raises _TooSlow in the block once the time is up, if this is the main thread.
 
-    The function stays in the main thread, and SIGALRM stays free, because math-verify needs both.
+    The function stays in the main thread, and SIGALRM stays free, because math-verify needs both. A thread
+    signals a function that waits. The kernel's CPU timer signals one that computes, and may hold the GIL.
+    Both repeat the signal, since a bare `except` may swallow it.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -100,25 +102,25 @@ def _deadline(seconds: float) -> Iterator[None]:
     is_over, end = threading.Event(), time.monotonic() + seconds
 
     def interrupt(*_: Any) -> None:
-        if not is_over.is_set():
+        if time.monotonic() >= end and not is_over.is_set():
             raise _TooSlow
 
     def watch() -> None:
-        # The signal repeats, since a bare `except` may swallow it.
         while not is_over.wait(_SECONDS_BETWEEN_INTERRUPTS):
             if time.monotonic() < end:
                 activity.tick()
             else:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
 
-    handler, watcher = signal.signal(signal.SIGRTMIN, interrupt), threading.Thread(target=watch, daemon=True)
-    watcher.start()
+    # The handler stays in place afterwards, since a late signal would otherwise end the process.
+    signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _SECONDS_BETWEEN_INTERRUPTS)
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:
         is_over.set()
-        watcher.join()
-        signal.signal(signal.SIGRTMIN, handler)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 async def _awaited(result: Awaitable[Sequence[float | None]]) -> Sequence[float | None]:

@@ -41,7 +41,7 @@ class RlSection(Section):
     as `module:function`. In a list, each has the weight 1."""
     format: str = r"\\boxed\{.*\}"
     """The reward `format` is 1 if this regular expression occurs in the reply. A dot matches line breaks."""
-    reward_seconds: Seconds = 300.0
+    reward_seconds: Seconds = 120.0
     """The seconds that a reward function may take for one group. If it takes longer, the run ends."""
     prompt_suffix: str | None = None
     """A text that is added to the last question of each row."""

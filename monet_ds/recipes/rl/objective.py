@@ -40,9 +40,10 @@ def clipped_surrogate(
     """Returns PPO's loss (Schulman et al., 2017), with the dual clip of Ye et al. (2020) if that is set."""
     ratios = log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
     low, high = 1 - clip[0], 1 + clip[1]
-    # With a clip of 0, a ratio of exactly 1 keeps its whole gradient, which `torch.maximum` would halve.
     bounded = torch.where(advantages > 0, ratios.clamp(max=high), ratios.clamp(low, dual_clip))
-    return Surrogate(-advantages * bounded, (bounded != ratios) & (advantages != 0))
+    # A ratio at the bound keeps its gradient, which `clamp` drops. With a clip of 0, every ratio starts there.
+    is_clipped = bounded != ratios
+    return Surrogate(-advantages * torch.where(is_clipped, bounded, ratios), is_clipped & (advantages != 0))
 
 
 def k3(log_probs: Tensor, reference: Tensor) -> Tensor:
