@@ -19,6 +19,7 @@ data:
     - Monet-SFT-125K/Zebra_CoT_visual_search/train.json
     - Monet-SFT-125K/Zebra_CoT_geometry/train.json
   image_root: Monet-SFT-125K
+  # holdout: 128  # Held-out rows, with train.eval_every, show early whether the latents are used.
   max_length: 16384  # Monet itself has no limit.
 
 latent:

@@ -348,7 +348,7 @@ class GenerateSection(ReplySection):
     force_latents: bool = False
     """Start every reply with a latent block."""
     swap_test: bool = True
-    """In `eval --answers`, decode each reply [twice more](scoring.md#do-the-latents-matter), with zeroed
+    """In `eval --answers`, decode each reply [twice more](bypass.md#the-swap-test), with zeroed
     and with swapped latents."""
 
 
