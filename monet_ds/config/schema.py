@@ -381,6 +381,10 @@ class RunConfig(Section):
         """
         return []
 
+    def first_comparable_step(self, total_steps: int) -> int:
+        """Returns the first step whose weights are used as the final ones are. No earlier one is the best."""
+        return 1
+
     def without_teacher(self) -> Self:
         """Returns a config that loads no teacher, for commands that need only the trained model."""
         return self

@@ -63,7 +63,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.stops = StopRequests(self.folder.stop_file)
         self.log = StepLog(self.folder, self.trackers)
-        self._steps_above_max_loss = 0
+        self._steps_above_max_loss, self._has_warned = 0, False
         self._history: dict[str, list[float]] = defaultdict(list)
         """This holds each metric's values in the evaluations so far, also those before a restart."""
         for record in self.folder.held_out_records() if distributed.rank() == 0 else ():
@@ -207,7 +207,7 @@ class Trainer:
         with self._evaluation_weights():
             scores = self._score("eval", state.step)
         record = prefixed("eval", scores.metrics)
-        if state.step:  # The score before training never counts as the best.
+        if state.step >= self.config.first_comparable_step(self.dataloader.total_steps):
             note_evaluation(self.config.eval, state, scores.metrics)
         if state.best:
             record |= {"best/step": state.best.step, "best/value": state.best.value}
@@ -215,8 +215,12 @@ class Trainer:
         state.evaluated_step, state.evaluated_epoch = state.step, self.dataloader.epochs_done
         say(f"held-out at step {state.step}: {scores.summary()}")
         self._remember(record)
-        for warning in self.config.warnings_from(by_dotted_key(self.config.model_dump()), self._history):
-            say(f"Warning: {warning}")
+        # A warning is shown when it first holds, and again at the end.
+        warnings = self.config.warnings_from(by_dotted_key(self.config.model_dump()), self._history)
+        if not self._has_warned or is_over(self.config, state, self.dataloader.total_steps):
+            for warning in warnings:
+                say(f"Warning: {warning}")
+        self._has_warned = bool(warnings)
 
     def _remember(self, record: Record) -> None:
         for key, value in record.items():

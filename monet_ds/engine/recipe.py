@@ -167,6 +167,9 @@ class Recipe(ABC):
     def set_step(self, step: int, total_steps: int) -> None:  # noqa: B027 (optional)
         """Names the step that is about to train, or whose weights are about to be scored or saved."""
 
+    def check_final(self, folder: Path) -> None:  # noqa: B027 (optional)
+        """Checks that the config suits a run's final weights, when no checkpoint is left to compare with."""
+
     def start_scoring(self) -> None:  # noqa: B027 (optional)
         """Announces that the batches of a held-out set follow."""
 

@@ -45,8 +45,9 @@ def open_own(config: RunConfig, recipe: Recipe, selector: CheckpointSelector) ->
     if source.saved:
         check_same_model(config, recipe, source.saved)
         recipe.set_step(source.saved.manifest.progress.step, source.saved.manifest.total_steps)
-    else:  # The final weights are those of the last step.
-        recipe.set_step(1, 1)
+    else:
+        recipe.set_step(1, 1)  # The final weights are those of the last step.
+        recipe.check_final(source.path)
     return source
 
 

@@ -178,7 +178,9 @@ def train_reference(model, config, batch_loss, group_of, after_step=lambda: None
 
 def assert_matches(run_folder, final_model, expected):
     for key, values in expected.metrics.items():
-        near = [None if value is None else pytest.approx(value, rel=TOLERANCE) for value in values]
+        # A gap is the difference of two losses of some 100 nats.
+        margin = 2e-4 if "gap" in key else None
+        near = [None if value is None else pytest.approx(value, TOLERANCE, margin) for value in values]
         assert read_metrics(run_folder, key) == near, key
     final = weights_of(final_model)
     assert final.keys() == expected.final.keys()

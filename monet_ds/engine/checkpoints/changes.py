@@ -86,7 +86,8 @@ def check_resumable(
         config.ema and config.ema.start == config.ema.end
     )
     has_rate_schedule = config.schedule.decay != "constant" or config.schedule.warmup_ratio
-    if total_steps != manifest.total_steps and (has_rate_schedule or has_momentum_schedule):
+    has_phases = len(set(map(config.first_comparable_step, (total_steps, manifest.total_steps)))) > 1
+    if total_steps != manifest.total_steps and (has_rate_schedule or has_momentum_schedule or has_phases):
         length_key = "train.max_steps" if config.train.max_steps else "train.epochs"
         then, train = saved_identity.settings["train"], now.settings["train"]
         is_from_corrections = corrections and all(then.get(key) == train[key] for key in _LENGTH_KEYS)
@@ -131,6 +132,7 @@ def check_same_model(config: RunConfig, recipe: Recipe, saved: SavedCheckpoint) 
         key: line
         for key, line in _setting_changes(config, before, current).items()
         if key in {"recipe", "lora.alpha", *_ADAPTER_KEYS, *_PRETRAINED_KEYS, *_model_keys(config)}
+        or key in getattr(config, "decoding_keys", ())
         or (key == "seed" and not recipe.bases)  # The recipe may initialise its frozen weights at random.
     }
     _refuse_other_model(config, saved, changes | _origin_changes(before.origins, current.origins))

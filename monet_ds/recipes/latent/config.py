@@ -1,5 +1,6 @@
 """Defines the config of `recipe: latent`. docs/keys.md lists the keys."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 from monet_ds.config.data import ChatDataSection
 from monet_ds.config.fields import Fraction, LocalPath, ModelPath, Revision, Section, merged
 from monet_ds.config.schema import DECODER_OPTIONS, ChartGroup, ModelSection, ReplySection, RunConfig
-from monet_ds.recipes.latent.bypass import SWAP_METRICS, bypass_warnings
+from monet_ds.recipes.latent.bypass import ROW_GAP, SWAP_METRICS, bypass_warnings
 from monet_ds.recipes.saved_settings import read_settings
 from monet_ds.utils.errors import UserError
 
@@ -187,7 +188,8 @@ class LatentSection(Section):
     `latent_ends`. With 2, the teacher rolls out K latents of its own, and `latent.teacher` or
     `latent.teacher_ema` must be set."""
     teacher_masks: MaskSection = Field(default_factory=MaskSection)
-    """The attention ablations of a stage 2 teacher. It has the same keys as `latent.masks`."""
+    """The attention ablations of a stage 2 teacher. It has the same keys as `latent.masks`. The default is
+    what a frozen teacher was trained with, and none for a moving average."""
     teacher_image_budget: ImageBudgetSection | None = None
     """The teacher's image budget, with the same keys as `latent.image_budget`. The default is the student's,
     or for a stage 2 teacher the one that it was trained with."""
@@ -202,10 +204,14 @@ class LatentSection(Section):
         """Returns whether the model's hidden states are fed back into the blocks."""
         return self.has_blocks and not self.pause_tokens
 
+    def lifting_step(self, total_steps: int) -> int | None:
+        """Returns the first step without the bottleneck, if it is lifted. The last step is such a step."""
+        share = self.lift_bottleneck_after
+        return None if share is None else min(total_steps, int(round(share * total_steps, 6)) + 1)
+
     def masks_at(self, step: int, total_steps: int) -> MaskSection:
         """Returns the masks under which a step trains, and which its weights therefore need."""
-        share = self.lift_bottleneck_after
-        is_lifted = share is not None and step / total_steps > share
+        is_lifted = step >= (self.lifting_step(total_steps) or math.inf)
         return self.masks.model_copy(update={"bottleneck": "none"}) if is_lifted else self.masks
 
     @property
@@ -280,10 +286,12 @@ class LatentSection(Section):
             self.alignment_gradient = "full"
         is_strict = self.masks.bottleneck == "strict"
         if self.lift_bottleneck_after and not self.masks.has_bottleneck:
-            raise ValueError("latent.lift_bottleneck_after needs latent.masks.bottleneck")
+            raise ValueError(
+                "latent.lift_bottleneck_after needs latent.masks.bottleneck. Without one, set it to null"
+            )
         if is_strict and (self.pause_tokens or self.size == 1):
             raise ValueError(
-                "under a strict bottleneck only the latents after a block's first can carry the image, so it "
+                "under a strict bottleneck only a block's later latents carry the question's image, so it "
                 "needs latent.size of 2 or more, and no pause tokens. Or set latent.masks.bottleneck=slots"
             )
         if self.blanking.share and self.stage not in (1, 2):
@@ -367,7 +375,7 @@ class LatentRun(RunConfig):
             "Swap test",
             "These are held-out losses after a row's first block. The gap is how much the loss rises with "
             "the latents of a row whose answer differs. If it is near 0, the model bypasses its latents.",
-            f"(.*/)?({'|'.join(SWAP_METRICS)})",
+            f"(.*/)?({'|'.join(SWAP_METRICS)}|{ROW_GAP})",
             split="eval",
         ),
         ChartGroup(
@@ -395,6 +403,14 @@ class LatentRun(RunConfig):
     @classmethod
     def warnings_from(cls, settings: Mapping[str, Any], history: Mapping[str, Sequence[float]]) -> list[str]:
         return bypass_warnings(settings, history)
+
+    @property
+    def decoding_keys(self) -> list[str]:
+        """Returns the keys that a run's own weights must be scored, decoded and exported with."""
+        return ["latent.masks.bottleneck", "latent.lift_bottleneck_after", "latent.pause_tokens"]
+
+    def first_comparable_step(self, total_steps: int) -> int:
+        return self.latent.lifting_step(total_steps) or 1
 
     def without_teacher(self) -> Self:
         return self.model_copy(update={"latent": self.latent.model_copy(update={"alignment_weight": 0.0})})

@@ -37,7 +37,7 @@ from monet_ds.models.multimodal import DecoderInput, ImageFeatures, Images, deco
 from monet_ds.models.token_spans import TokenSpans
 from monet_ds.models.trainable import TrainableModel
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch, Sequences
-from monet_ds.recipes.latent.bypass import SWAP_METRICS
+from monet_ds.recipes.latent.bypass import ROW_GAP, SWAP_METRICS
 from monet_ds.recipes.latent.config import LatentRun
 from monet_ds.recipes.latent.rollout import Rollout
 from monet_ds.recipes.latent.teacher import Teacher
@@ -231,16 +231,15 @@ class LatentModel(nn.Module):
         )
         losses = torch.zeros_like(targets.weights, dtype=torch.float32)
         self.student.head(final[None], targets=targets, token_losses=losses)
-        whole, zeroed, swapped = (losses * targets.weights).split([len(own.rows), len(index), len(index)])
-        compared = whole[index], zeroed, swapped, swapped - whole[index]
+        whole, zeroed, swapped = losses.split([len(own.rows), len(index), len(index)])
+        gaps = swapped - whole[index]
+        metrics: dict[str, tuple[Tensor, Tensor | float]] = {
+            name: ((values * again.weights).sum(), again.weights.sum())
+            for name, values in zip(SWAP_METRICS, (whole[index], zeroed, swapped, gaps), strict=True)
+        }
+        metrics[ROW_GAP] = gaps.sum(), float(swap.has_donor.sum())
         alignment = self._alignment([*earlier, final[: len(trunk)]], trunk, batch)
-        return Loss(
-            {CROSS_ENTROPY: whole.sum(), ALIGNMENT: alignment},
-            metrics={
-                name: (values.sum(), again.weights.sum())
-                for name, values in zip(SWAP_METRICS, compared, strict=True)
-            },
-        )
+        return Loss({CROSS_ENTROPY: (whole * own.weights).sum(), ALIGNMENT: alignment}, metrics=metrics)
 
     def _states(
         self, decoder: Any, inputs: DecoderInput, packing: Packing, kept: int | None = None

@@ -1,5 +1,6 @@
 """Reads and collates rows for the latent recipe. It needs the processor but no weights."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +41,7 @@ _KEYS_THAT_AFFECT_MEASURE = {
 }
 _NO_BLOCK = "no auxiliary image, and so no latent block"
 _UNSEEN_IMAGE = "a question's image that no latent block follows, and that the bottleneck therefore hides"
+_BLIND_TEXT = "text before the first latent block, which the bottleneck keeps from seeing the image"
 _NO_ALIGNMENT = "nothing for the alignment loss to score"
 _NO_CROSS_ENTROPY = "nothing for the cross-entropy to score"
 
@@ -86,6 +88,7 @@ class LatentReader:
         self._boxes(fields, dialogue, images)  # This checks the boxes, and notes any that cannot be used.
         lacks = {
             _UNSEEN_IMAGE: settings.masks.has_bottleneck and dialogue.is_auxiliary[-1:] == [False],
+            _BLIND_TEXT: settings.masks.has_bottleneck and _has_blind_text(dialogue),
             _NO_BLOCK: settings.has_blocks and not any(dialogue.is_auxiliary),
             _NO_ALIGNMENT: settings.alignment_weight and not self.has_targets(dialogue),
             _NO_CROSS_ENTROPY: settings.only_observations and not dialogue.has_observed_words,
@@ -100,10 +103,11 @@ class LatentReader:
     ) -> Sample:
         """Decodes a row. A held-out row is never blanked, and records its answer for the swap test."""
         (dialogue, images), held_out = self.parse(fields), None
-        student, boxes = self.tokenize_for_student(dialogue, images), self._boxes(fields, dialogue, images)
+        student = self.tokenize_for_student(dialogue, images)
         if batch_position and batch_position.is_held_out:
             held_out = HeldOutRow(batch_position.number, answer_in(plain_words(dialogue.turns[-1].text)))
-        is_blanked = boxes and not held_out and rng.random() < self.settings.blanking.share
+        boxes = [] if held_out else self._boxes(fields, dialogue, images)
+        is_blanked = boxes and rng.random() < self.settings.blanking.share
         sample = Sample(student.lay_out(), student.pictures(boxes if is_blanked else ()), held_out=held_out)
         if not self._teacher_runs:
             return sample._replace(cached=self.read_cached(fields) if self.read_cached else None)
@@ -200,6 +204,14 @@ class LatentReader:
     def _boxes(self, fields: Fields, dialogue: Dialogue, images: list[ImageSource]) -> list[Box]:
         blanking = self.settings.blanking
         return boxes_to_blank(fields, dialogue, images, blanking.units) if blanking.share else []
+
+
+def _has_blind_text(dialogue: Dialogue) -> bool:
+    """Returns whether a question has an image, and the last answer has words before its first block."""
+    parts = dialogue.turns[-1].parts
+    opening = list(itertools.takewhile(lambda part: isinstance(part, str), parts))
+    has_words = bool(plain_words("".join(map(str, opening))).strip())
+    return has_words and len(opening) < len(parts) and not all(dialogue.is_auxiliary)
 
 
 def files_among(images: Iterable[ImageSource]) -> list[Path]:

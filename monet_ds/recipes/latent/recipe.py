@@ -9,8 +9,10 @@ from torch import nn
 
 from monet_ds import distributed
 from monet_ds.config.schema import Precision
+from monet_ds.config.stored_runs import MANIFEST_FILE
 from monet_ds.data.corpus import Corpus
 from monet_ds.engine.building import choose_precision
+from monet_ds.engine.checkpoints.manifest import SavedCheckpoint
 from monet_ds.engine.dataloader import open_corpora
 from monet_ds.engine.recipe import Backprop, DeferredMetrics, Loss
 from monet_ds.models.checkpoint import Checkpoint
@@ -20,7 +22,7 @@ from monet_ds.models.loading import Placement
 from monet_ds.models.trainable import TrainableModel, TrainingPlan
 from monet_ds.models.weights import Weight
 from monet_ds.recipes.latent.batch import ALIGNMENT, CROSS_ENTROPY, LatentBatch
-from monet_ds.recipes.latent.bypass import SWAP_METRICS
+from monet_ds.recipes.latent.bypass import ROW_GAP, SWAP_METRICS
 from monet_ds.recipes.latent.cache.identity import identify_cache
 from monet_ds.recipes.latent.cache.monet_files import MonetFiles
 from monet_ds.recipes.latent.cache.precompute import Precomputation
@@ -40,8 +42,14 @@ from monet_ds.recipes.latent.teacher import Teacher, TeacherPlan
 from monet_ds.recipes.pretrained import PretrainedRecipe, Usage
 from monet_ds.recipes.saved_settings import read_settings, save_settings
 from monet_ds.utils.errors import UserError
+from monet_ds.utils.progress import say
 
 _SAVED_KEYS = {"stage", "size", "image_budget", "pause_tokens", "train_vision"}
+_BOTTLENECK_RULES = {
+    "slots": "Only its latent slots may attend to the question's images.",
+    "strict": "Its slots attend to the question's images only in a pass that produces the latents. Its text "
+    "comes from a second pass, which is fed those latents and sees no image.",
+}
 
 
 class LatentRecipe(PretrainedRecipe):
@@ -69,7 +77,7 @@ class LatentRecipe(PretrainedRecipe):
             self.bases = {**self.bases, "latent.teacher": self.teacher_plan.checkpoint}
         self._collapse, self._rollout_memory = CollapseWatch(), RolloutMemory(config)
         self._swap_test = SwapTest(config.seed)
-        self.held_out_metric_names = SWAP_METRICS if self.settings.has_latents else ()
+        self.held_out_metric_names = (*SWAP_METRICS, ROW_GAP) if self.settings.has_latents else ()
         self._cache_precision: Precision | None = None
 
     @classmethod
@@ -162,18 +170,46 @@ class LatentRecipe(PretrainedRecipe):
         )
         if self.settings.pause_tokens:
             warning = " Its `generate` does not fill a block with pause tokens, as `monet-ds serve` does."
-        masks, needs_mask = self.reader.masks, None
-        if masks.has_bottleneck:
+        bottleneck, needs_mask = self.reader.masks.bottleneck, None
+        if bottleneck != "none":
             needs_mask = (
-                f"This model needs its bottleneck mask (`{masks.bottleneck}`) at inference: only its latent "
-                "slots may attend to the question's images. monet-ds applies the mask, which "
-                "latent_config.json records. Transformers and vLLM do not, so their outputs are not "
-                "this model's."
+                f"This model needs its bottleneck mask (`{bottleneck}`) at inference. "
+                f"{_BOTTLENECK_RULES[bottleneck]} monet-ds applies the mask, which latent_config.json "
+                "records. Transformers and vLLM do not, so their outputs are not this model's."
             )
         return usage._replace(note=note + warning * self.settings.has_blocks, warning=needs_mask)
 
     def set_step(self, step: int, total_steps: int) -> None:
         self.reader.masks = self.settings.masks_at(step, total_steps)
+
+    def check_final(self, folder: Path) -> None:
+        if (changes := self._changes_from(folder)) and not self.config.checkpoint.allow_changes:
+            raise UserError(
+                f"{' '.join(changes)} Undo that, or accept it with checkpoint.allow_changes=true."
+            )
+
+    def vet_pretrained(self, path: Path, stored: Mapping[str, Weight]) -> Mapping[str, Weight]:
+        for change in self._changes_from(path.parent if path.is_file() else path):
+            say(change)
+        return stored
+
+    def _changes_from(self, folder: Path) -> list[str]:
+        """Says in which of the bottleneck and pause tokens this run differs from a model that had them."""
+        trained = read_settings("latent", folder)
+        if (folder / MANIFEST_FILE).is_file():
+            trained = SavedCheckpoint.read(folder).manifest.identity.settings.get("latent", {})
+        values = {
+            "masks.bottleneck": (trained.get("masks", {}).get("bottleneck"), self.reader.masks.bottleneck),
+            "pause_tokens": (
+                str(trained.get("pause_tokens")).lower(),
+                str(self.settings.pause_tokens).lower(),
+            ),
+        }
+        return [
+            f"{folder} was trained with latent.{key}={then}, which is now {now}."
+            for key, (then, now) in values.items()
+            if then not in (None, "none", "false", now)
+        ]
 
     def start_scoring(self) -> None:
         self._swap_test = SwapTest(self.config.seed)
@@ -194,6 +230,8 @@ class LatentRecipe(PretrainedRecipe):
 
         If the training pass can reuse their run of the vision tower, this leaves them for `loss` to run.
         """
+        if backprop and backprop.step == self.settings.lifting_step(backprop.total_steps):
+            say(f"The bottleneck is lifted from step {backprop.step} on. No earlier step can be the best.")
         batches = [batch.under(self.reader.masks) for batch in batches]
         if not model.needs_preparation:
             return batches
@@ -223,12 +261,8 @@ class LatentRecipe(PretrainedRecipe):
             notes.append(
                 "Without data.eval or data.holdout, no swap test shows whether the latents are used."
             )
-        trained = read_settings("latent", self.bases["model.path"].folder).get("masks", {})
-        if trained.get("bottleneck", "none") != "none" and not self.settings.masks.has_bottleneck:
-            notes.append(
-                "model.path was trained under a bottleneck. This run lifts it, as latent.masks.bottleneck "
-                "is none."
-            )
+        if not self.config.pretrained:
+            notes += self._changes_from(self.bases["model.path"].folder)
         if self._cache_precision not in (None, precision := choose_precision(self.config)):
             notes.append(
                 f"The teacher cache was computed in {self._cache_precision}, and this run is in "

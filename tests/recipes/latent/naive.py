@@ -206,9 +206,10 @@ def row_losses(model, teacher, processor, row, root, settings, is_blanked):
         return output, F.cross_entropy(logits, inputs.input_ids[0, 1:], reduction="none") * weights[1:]
 
     def after_first_slot(fed):
-        """The weighted loss, and its weight."""
+        """The weighted loss, its weight, and the unweighted loss."""
         first = parts.slots[0]
-        return torch.stack([score(fed)[1][first:].sum(), weights[first + 1 :].sum()])
+        losses, own_weights = score(fed)[1][first:], weights[first + 1 :]
+        return torch.stack([losses.sum(), own_weights.sum(), (losses / own_weights).nansum()])
 
     scored, token_losses = score(latents)
 
@@ -230,15 +231,17 @@ def row_losses(model, teacher, processor, row, root, settings, is_blanked):
 def swap_test(draws, latents, rescorings):
     """The rows must leave no choice of donor."""
     answers = [re.findall(r"boxed\{(\w+)", str(draw.fields))[-1] for draw in draws]
-    with_blocks, totals = [row for row, own in enumerate(latents) if len(own)], torch.zeros(3, 2)
+    with_blocks, totals = [row for row, own in enumerate(latents) if len(own)], torch.zeros(3, 3)
+    tested = 0
     for row in with_blocks:
         if donors := [latents[other] for other in with_blocks if answers[other] != answers[row]]:
             (donated,), own = donors, latents[row]
             variants = own, 0 * own, donated.repeat(len(own), 1)[: len(own)]
+            tested += 1
             totals += torch.stack(list(map(rescorings[row], variants)))
     return dict(
         zip(("loss_own_latents", "loss_zeroed", "loss_swapped"), totals[:, 0] / totals[:, 1], strict=True)
-    )
+    ) | {"swap_gap_per_row": (totals[2, 2] - totals[0, 2]) / tested}
 
 
 def batch_loss(model, teacher, processor, settings, root, draws, is_held_out):

@@ -1,5 +1,6 @@
 """Under a bottleneck, the question's image reaches the answer through the slots and by no other way."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 
 from monet_ds.recipes.latent.decoder import Decoder, Reply
 from monet_ds.recipes.latent.objective import replayed_spans
-from tests.recipes.latent.scenarios import make_row
+from tests.recipes.latent.scenarios import make_row, write_project
+from tests.support.launching import read_metrics
+from tests.support.ranks import command, failure
 from tests.support.recipes import build, step_gradient
 
 pytestmark = pytest.mark.slow
@@ -103,9 +106,33 @@ def test_the_rollouts_cache_leaves_the_first_latent_blind(tmp_path, tiny_qwen):
     assert (first == second).all(1).tolist() == [True, False, False]
 
 
-@pytest.mark.parametrize(("images", "blocks", "is_noted"), [(1, 1, False), (0, 0, False), (1, 0, True)])
-def test_an_image_that_no_block_follows_is_noted(tmp_path, tiny_qwen, images, blocks, is_noted):
-    notes = (
-        set_up(tmp_path, tiny_qwen, "slots")[0].reader.measure(make_row(tmp_path, 0, images, blocks)).notes
-    )
-    assert any("bottleneck" in note for note in notes) == is_noted
+@pytest.mark.parametrize(
+    ("images", "blocks", "opening", "noted"),
+    [(1, 1, "", []), (0, 1, "I see.", []), (1, 0, "", ["a question's"]), (1, 1, "I see.", ["text before"])],
+)
+def test_what_cannot_see_the_image_is_noted(tmp_path, tiny_qwen, images, blocks, opening, noted):
+    row = make_row(tmp_path, 0, images, blocks)
+    first = row["data"][-1]["content"][0]
+    first["text"] = first["text"].replace("I enlarge it.", opening)
+    notes = set_up(tmp_path, tiny_qwen, "slots")[0].reader.measure(row).notes
+    assert [" ".join(note.split()[:2]) for note in notes if "bottleneck" in note] == noted
+
+
+def test_no_command_moves_or_drops_the_mask_in_silence(tmp_path, tiny_qwen):
+    config, run = write_project(tmp_path, tiny_qwen), tmp_path / "run"
+    plain = ["latent.alignment_weight=0", "lora.rank=2", "schedule.decay=constant", "train.eval_every=1"]
+    train = ["train", config, *plain, "latent.masks.bottleneck=slots", "optimizer.lr=0", "eval.patience=1"]
+    lifted = [*train, f"output_dir={run}", "latent.lift_bottleneck_after=0.5"]
+    # No score improves, yet patience and the best step count only from the lift on.
+    assert "lifted from step 3" in command(1, *lifted, "train.max_steps=4")
+    assert read_metrics(run, "best/step") == [3, 3]
+    assert "reshapes its schedule" in failure(2, 1, *lifted, "train.max_steps=12")
+
+    kept = tmp_path / "kept"
+    command(1, *train, f"output_dir={kept}", "train.max_steps=1", "data.eval=null", "eval.patience=null")
+    export = ["export", config, tmp_path / "out", *plain, f"output_dir={kept}"]
+    assert "latent.masks.bottleneck was" in failure(2, 1, *export)
+    restart = ["train", config, *plain, "train.max_steps=1", "data.eval=null", f"pretrained.path={kept}"]
+    assert "bottleneck=slots, which is now none" in command(1, *restart, f"output_dir={tmp_path}/next")
+    shutil.rmtree(kept / "checkpoints")
+    assert "bottleneck=slots, which is now none" in failure(2, 1, *export)

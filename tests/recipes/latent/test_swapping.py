@@ -30,22 +30,18 @@ def test_answers_that_are_only_spelled_differently_do_not_differ():
     assert choose_donors([["1,000"], ["$1000.0"]], range(2), np.random.default_rng(0)) == {}
 
 
-BYPASSED = {
-    "eval/alignment": [1, 0.6, 0.4],
-    "eval/swap_gap": [0, 0.004, -0.001],
-    "eval/loss_own_latents": [3, 1, 1],
-}
+GAP = "eval/swap_gap_per_row"
+BYPASSED = {"eval/alignment": [1, 0.6, 0.4], GAP: [0, 0.1, -0.01]}
 
 
 @pytest.mark.parametrize(
     ("changes", "warns"),
     [
         ({}, True),
-        ({"eval/swap_gap": [0.5, 0.004, 0.001]}, True),
-        ({"eval/swap_gap": [0, 0, 0.02]}, False),
-        ({"eval/swap_gap": [0, 0.02, 0]}, False),
-        ({"eval/swap_gap": []}, False),
-        ({"eval/swap_gap": [0, 0.001, 0.001], "eval/loss_own_latents": [3, 0.01, 0.01]}, True),
+        ({GAP: [5, 0.1, 0.01]}, True),
+        ({GAP: [0, 0, 0.3]}, False),
+        ({GAP: [0, 0.3, 0]}, False),
+        ({GAP: []}, False),
         ({"eval/alignment": [1, 1, 0.95]}, False),
         ({"eval/alignment": [0, 0, 0], "eval/loss": [3, 1, 1]}, True),
     ],
@@ -84,6 +80,9 @@ def test_the_figures_are_the_same_on_any_layout_and_a_bypass_is_reported(tmp_pat
     assert [scores[f"eval/{name}"] for name in SWAP_METRICS] == pytest.approx(figures, abs=1e-5)
     by_row = json.loads((run / "results" / "eval-command-1.json").read_text())["rows"]
     assert [row["swap_gap"] is not None for row in by_row] == [number % 3 > 0 for number in range(13)]
+
+    row_gaps = [row["swap_gap_per_row"] for row in by_row if row["swap_gap"] is not None]
+    assert read_metrics(run, GAP)[-1] == pytest.approx(np.mean(row_gaps), abs=1e-4)
 
     page = write_report([run], None).read_text()
     assert "Swap test" in page and 'data-key="eval/swap_gap"' in page
