@@ -41,7 +41,7 @@ def clipped_surrogate(
     ratios = log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
     low, high = 1 - clip[0], 1 + clip[1]
     bounded = torch.where(advantages > 0, ratios.clamp(max=high), ratios.clamp(low, dual_clip))
-    # A ratio at the bound keeps its gradient, which `clamp` drops. With a clip of 0, every ratio starts there.
+    # A ratio at the bound keeps its gradient, which `clamp` drops. With a clip of 0, all start there.
     is_clipped = bounded != ratios
     return Surrogate(-advantages * torch.where(is_clipped, bounded, ratios), is_clipped & (advantages != 0))
 
