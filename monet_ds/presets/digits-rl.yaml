@@ -38,7 +38,7 @@ generate:
 stages:
   sft:
     answers: data/eval.jsonl
-    train: {max_steps: 60, global_batch_size: 32}
+    train: {max_steps: 40, global_batch_size: 32}
     optimizer: {lr: 1.0e-3}
     schedule: {decay: constant}
 
