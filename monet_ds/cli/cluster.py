@@ -173,7 +173,10 @@ def plan(
     gpu_memory: GpuMemory = None,
     as_json: Json = False,
 ) -> None:
-    """Estimate a run's time, memory, traffic and disk, and recommend settings. Needs no GPU or weights."""
+    """Estimate a run's time, memory, traffic and disk, and recommend settings. Needs no GPU or weights.
+
+    --json gives parameters, memory, time, traffic, disk, fits, recommended and problems, with sizes in bytes.
+    """
     number, kind = Gpus.parse(gpus)
     if not number:
         raise UserError("--gpus must be at least 1.")
@@ -201,6 +204,7 @@ def tune(
     """Find the fastest settings that fit in memory, by timing training steps on this machine.
 
     It varies the token budget, activation checkpointing, compilation and keeping weights gathered.
+    --json gives device, ranks, memory, trials, fastest and notes.
     """
     memory = _memory(gpu_memory)
     with stdout_to_stderr() if as_json else nullcontext():
@@ -227,7 +231,10 @@ def tune(
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
-    """Check libraries, devices, compilers and kernels. Under deepspeed, check all ranks and the network."""
+    """Check libraries, devices, compilers and kernels. Under deepspeed, check all ranks and the network.
+
+    --json gives healthy, and findings with name, status, detail, remedy and ranks.
+    """
     with stdout_to_stderr():
         report = examine()
     if as_json and is_first_rank():

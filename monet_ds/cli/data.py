@@ -26,7 +26,13 @@ def check(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Read every row, and report the kept rows, the dropped rows with reasons, lengths and source mix."""
+    """Read every row, and report the kept rows, the dropped rows with reasons, lengths and source mix.
+
+    With --json, kept and dropped count data.train before any split, and broken and missing_images count among
+    the dropped. reasons has counts and examples, and all_dropped names a file that lists every dropped row.
+    The other keys are undecodable, lengths, held_out, steps, left_in_buckets, sources, eval, test,
+    unread_keys, notes and problems.
+    """
     with stdout_to_stderr():
         run_config = load(config, overrides, stand_ins=True)
         reader = _reader(run_config)

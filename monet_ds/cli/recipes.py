@@ -65,7 +65,12 @@ def generate(
     ema: Ema = None,
     as_json: Json = False,
 ) -> None:
-    """Reply to prompts with a trained model."""
+    """Reply to prompts with a trained model.
+
+    --json and --output give the settings, left_out, and rows with each one's location, prompt, text, marked
+    answer, number of tokens, and whether it finished. A row's id, metadata and category come along. Latent
+    reasoning adds the number of blocks.
+    """
     with stdout_to_stderr():
         config, selector = load_for_decoding(
             CheckpointSelector(model, checkpoint, ema), overrides or [], find_schema
