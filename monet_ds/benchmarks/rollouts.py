@@ -1,7 +1,7 @@
 """Measures how fast reinforcement learning samples its replies: python -m monet_ds.benchmarks.rollouts
 
 A random model replies to prompts of 256 tokens, one reply at a time and then in groups of 8. A group shares
-one pass over its prompt, except in a diffusion model, whose sampler runs each reply with its own copy.
+its first pass, which is the only one over the prompt unless a diffusion model has full attention.
 """
 
 import argparse

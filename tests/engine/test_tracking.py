@@ -6,29 +6,15 @@ from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from wandb.proto.wandb_internal_pb2 import Record
 
 from monet_ds.engine.performance import known_peak_tflops
 from tests.support import faults
 from tests.support.launching import read_metrics
 from tests.support.ranks import Job, command, failure
 from tests.support.twin_runs import BATCH, ROWS, records
+from tests.support.wandb_files import wandb_records
 
 slow = pytest.mark.slow
-
-
-def wandb_records(path):
-    """A .wandb file is a LevelDB log."""
-    content, place, pending = path.read_bytes(), 7, b""
-    while place + 7 <= len(content):
-        if (left := -place % 2**15) and left < 7:
-            place += left
-            continue
-        size, kind = int.from_bytes(content[place + 4 : place + 6], "little"), content[place + 6]
-        pending, place = pending + content[place + 7 :][:size], place + 7 + size
-        if kind in (1, 4):  # a whole record, or its last part
-            yield Record.FromString(pending)
-            pending = b""
 
 
 @slow

@@ -54,16 +54,26 @@ class WindowCache:
             stored[:, :, self.window] = new
         return [stored[:, :, : self.visible] for stored in self._layers[layer]]
 
+    def repeat_rows(self, copies: int) -> None:
+        for stored in self._layers.values():
+            stored[:] = [each.repeat_interleave(copies, 0) for each in stored]
+
 
 class Passes:
     """Computes the logits of one block after another, from left to right."""
 
-    def __init__(self, model: Denoiser, is_present: Tensor, is_padded: bool, cache: Cache) -> None:
-        """`is_present` is [rows, columns], and false at the padding before a prompt."""
-        self._model, self._kind, self._is_present = model, cache, is_present
-        self._padding_mask = is_present if is_padded else None
+    def __init__(
+        self, model: Denoiser, is_present: Tensor, is_padded: bool, cache: Cache, copies: int
+    ) -> None:
+        """`is_present` is [rows, columns], and false at the padding before a prompt.
+
+        Each prompt has `copies` consecutive rows. They start out equal, and so share the first pass. That is
+        a block model's only pass over the prompt.
+        """
+        self._model, self._kind, self._is_padded, self._copies = model, cache, is_padded, copies
+        self._is_present = is_present[::copies]
         self._columns = torch.arange(is_present.shape[1], device=model.device)
-        self._key_bias = as_bias(is_present[:, None], model.dtype)
+        self._key_bias = as_bias(self._is_present[:, None], model.dtype)
         self._cache = WindowCache(len(self._columns))
         self._final = 0
         """A block model's keys and values before this column are those of clean tokens."""
@@ -71,24 +81,32 @@ class Passes:
 
     def logits(self, ids: Tensor, block: slice, is_first: bool) -> Tensor:
         """Returns the block's fp32 logits. `is_first` marks the block's first pass."""
-        model, end = self._model, len(self._columns)
-        if model.scheme.block_length:
-            logits = (
-                self._first_block_pass(ids, block)
-                if is_first
-                else self._cached(ids, block, block, block.stop)
+        scheme, copies, self._copies = self._model.scheme, self._copies, 1
+        logits = self._pass(ids[::copies], block, is_first)
+        if copies > 1:
+            self._cache.repeat_rows(copies)
+            logits, self._is_present, self._key_bias = (
+                each.repeat_interleave(copies, 0) for each in (logits, self._is_present, self._key_bias)
             )
-        elif self._kind == "none":
-            return model.predict(ids, self._padding_mask, self._columns[block]).float()
-        else:
-            later_window = block if self._kind == "dual" else slice(block.start, end)
-            logits = self._cached(ids, block, slice(0, end) if is_first else later_window, end)
-        if model.scheme.shift_logits:  # Only the first pass feeds the predictor of the block's first token.
+        # With a cache, only the block's first pass feeds the predictor of its first token.
+        if scheme.shift_logits and (scheme.block_length or self._kind != "none"):
             if is_first:
                 self._first_logits = logits[:, 0].clone()
             assert self._first_logits is not None
             logits[:, 0] = self._first_logits
         return logits
+
+    def _pass(self, ids: Tensor, block: slice, is_first: bool) -> Tensor:
+        model, end = self._model, len(self._columns)
+        if model.scheme.block_length:
+            if is_first:
+                return self._first_block_pass(ids, block)
+            return self._cached(ids, block, block, block.stop)
+        if self._kind == "none":
+            padding_mask = self._is_present if self._is_padded else None
+            return model.predict(ids, padding_mask, self._columns[block]).float()
+        later_window = block if self._kind == "dual" else slice(block.start, end)
+        return self._cached(ids, block, slice(0, end) if is_first else later_window, end)
 
     def _first_block_pass(self, ids: Tensor, block: slice) -> Tensor:
         """Feeds the prompt or the finished block with the new one, so that caching takes no extra pass."""

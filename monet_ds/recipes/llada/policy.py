@@ -84,7 +84,7 @@ class DiffusionPolicy(Policy):
         settings = self._generate.model_copy(
             update={"temperature": self.settings.temperature} if explores else {}
         )
-        prefixes = [prompt.inputs.prefix for prompt in prompts for _ in range(len(rngs) // len(prompts))]
+        prefixes = [prompt.inputs.prefix for prompt in prompts]
         # ESPO scores all positions, also those after a reply's end.
         steps = unmask(
             self._recipe.denoiser(model), prefixes, settings, rngs, not (explores and self._is_espo)

@@ -123,17 +123,20 @@ def unmask(
 ) -> Iterator[Tensor]:
     """Yields the [B, length] replies after each step, for `read_replies`.
 
+    Each prompt gets equally many consecutive replies, one for each of `rngs`.
+
     Only a threshold makes a step wait for the device, to see whether the block is full. With `only_to_end`,
     masks after a reply's end may stay, so that a finished row does not hold up the others.
     """
-    layout, mask_id, device = _Layout(model, prompts, settings), model.tokens.mask, model.device
+    copies, mask_id, device = len(rngs) // len(prompts), model.tokens.mask, model.device
+    layout = _Layout(model, [prompt for prompt in prompts for _ in range(copies)], settings)
     size, has_blocks = layout.block_length, bool(model.scheme.block_length)
     ids, is_present, is_reply, reply_columns = (
         to_tensor(each, device)
         for each in (layout.ids, layout.is_present, layout.is_reply, layout.reply_columns)
     )
     prompted, unprompted = (
-        Passes(model, is_present, not layout.is_present.all(), settings.cache) for _ in range(2)
+        Passes(model, is_present, not layout.is_present.all(), settings.cache, copies) for _ in range(2)
     )
     is_finite = torch.ones((), dtype=torch.bool, device=device)
     # Where rows need different numbers of steps, each block draws from a generator of its own. A row's reply

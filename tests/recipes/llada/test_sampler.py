@@ -91,6 +91,25 @@ def test_a_shifted_models_cache_is_exact_if_each_block_has_one_token(dream, cach
 
 
 @pytest.mark.parametrize("family", ["llada-tiny", "dream-tiny", "llada2-tiny"])
+@pytest.mark.parametrize("options", [{}, {"cache": "dual", "guidance": 1.0}])
+@torch.no_grad()
+def test_a_prompts_replies_share_the_first_pass_and_are_as_if_alone(family, options):
+    model = load_llada(REFERENCE / family, torch.float32, 4 if family == "llada2-tiny" else None).to(DEVICE)
+    model.config.mask_token_id, rows = 127, []
+    model.get_input_embeddings().register_forward_hook(lambda _, __, out: rows.append(len(out)))
+    settings = GenerateSection(length=8, steps=4, temperature=1, **options)
+
+    def replies(prompts, seeds):
+        *_, last = unmask(_denoiser_of(model), prompts, settings, list(map(np.random.default_rng, seeds)))
+        return last.tolist()
+
+    prompts = [[5, 6, 7, 8, 9], [8]]
+    together = replies(prompts, range(6))
+    assert (rows[0], rows[-1]) == (2, 6) and together[0] != together[1]
+    assert together == [replies([prompts[seed // 3]], [seed])[0] for seed in range(6)]
+
+
+@pytest.mark.parametrize("family", ["llada-tiny", "dream-tiny", "llada2-tiny"])
 @pytest.mark.parametrize(
     "options",
     [
