@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -30,6 +31,7 @@ from monet_ds.utils.errors import UserError
 from monet_ds.utils.variables import DIRECTORY
 from monet_ds.utils.versions import __version__
 
+_SECONDS_TO_EXIT = 10
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 _YOUNG_COLLECTIONS_PER_FULL = 1000
 
@@ -178,4 +180,8 @@ def main() -> None:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
         print(f"error: {error}", file=sys.stderr, flush=True)
+        # Python waits for all threads at exit, and a user's function may have left one hanging.
+        last_resort = threading.Timer(_SECONDS_TO_EXIT, os._exit, [error.exit_code])
+        last_resort.daemon = True
+        last_resort.start()
         sys.exit(error.exit_code)

@@ -69,14 +69,20 @@ class StopRequests:
 
     def check(self) -> None:
         """Raises Stopped on all ranks if any has been asked to stop. Every rank must call this."""
-        reasons: set[str | None] = {None, *self._signalled}
-        if distributed.rank() == 0:
-            reasons.update(reason for reason, file in self._files.items() if file.exists())
-        if not all(map(is_alive, self._launchers)):
-            reasons.add(_LAUNCHER_GONE)
+        reasons = {None, *self._own_reasons(reads_files=distributed.rank() == 0)}
         # The ranks agree on a reason by all-reducing its index in _REASONS.
         if reason := _REASONS[distributed.all_reduce_max(max(map(_REASONS.index, reasons)))]:
             raise Stopped(reason)
+
+    def is_seen(self) -> bool:
+        """Returns whether this rank can see a request, without waiting for the others."""
+        return bool(self._own_reasons(reads_files=True))
+
+    def _own_reasons(self, reads_files: bool) -> set[str]:
+        reasons = {reason for reason, file in self._files.items() if reads_files and file.exists()}
+        if not all(map(is_alive, self._launchers)):
+            reasons.add(_LAUNCHER_GONE)
+        return reasons | self._signalled
 
     def remove_stop_file(self) -> None:
         """Removes the STOP file after it has been obeyed. Every rank must call this."""

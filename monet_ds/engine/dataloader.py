@@ -1,7 +1,7 @@
 """Adapts the data stream to the training loop, so that all ranks get each step's rows or fail together."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -43,6 +43,12 @@ _MAX_ROWS_NAMED = 8
 
 class LoadingFailed(UserError):
     """Reports that a step's rows could not be read. Every rank raises it, and the run can still be saved."""
+
+    @classmethod
+    def caused_by(cls, error: UserError) -> "LoadingFailed":
+        failure = cls(str(error))
+        failure.exit_code = error.exit_code
+        return failure
 
 
 class RankDataLoader:
@@ -98,8 +104,11 @@ class RankDataLoader:
     def attach(self, model: Any) -> None:
         """Receives the model, before any weights of a checkpoint are loaded into it."""
 
-    def prepare(self) -> bool:
-        """Works towards the next step, and returns whether it is ready. Every rank must call this."""
+    def prepare(self, is_stopping: Callable[[], bool] = lambda: False) -> bool:
+        """Works towards the next step, and returns whether it is ready. Every rank must call this.
+
+        Long work is given up once `is_stopping` returns true on any rank.
+        """
         return True
 
     def next(self) -> list[Batch]:
@@ -121,9 +130,7 @@ class RankDataLoader:
                 waited = time.perf_counter() - started
         except UserError as error:
             self.stream.position = position  # The ranks that could read their rows have moved on.
-            failure = LoadingFailed(str(error))
-            failure.exit_code = error.exit_code
-            raise failure from error
+            raise LoadingFailed.caused_by(error) from error
         self._rows = batch._plan.rows
         self.own_rows = [self._rows[share] for share in batch._shares]
 

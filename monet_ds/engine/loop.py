@@ -131,7 +131,7 @@ class Trainer:
             while not is_over(self.config, state, self.dataloader.total_steps):
                 self.stops.check()
                 with activity.stage(f"step {state.step + 1}", "step"):
-                    if self.dataloader.prepare():
+                    if self.dataloader.prepare(self.stops.is_seen):
                         show(state.step + 1, _progress_note(self.step()))
                 self._evaluate_and_save()
         if state.step < self.dataloader.total_steps:

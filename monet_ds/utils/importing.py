@@ -25,5 +25,6 @@ def import_named(target: str, what: str) -> Any:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"cannot import {what} '{target}': {error}. Install its package, or add its folder to PYTHONPATH."
+            f"cannot import {what} '{target}': {error}. Install its package, run the command in its folder, "
+            "or add that to PYTHONPATH."
         ) from error

@@ -1,11 +1,13 @@
 """Rewards as users write them for TRL."""
 
 import asyncio
+import contextlib
 import math
 import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 
 def by_tokens(completion_ids, flat, **kwargs):
@@ -74,6 +76,26 @@ def retries_for_ever(completions, **kwargs):
             time.sleep(100)
         except Exception:
             continue
+
+
+def swallows_everything(completions, **kwargs):
+    with contextlib.suppress(BaseException):
+        time.sleep(100)
+    return [0.0] * len(completions)
+
+
+def waits_for_a_thread(completions, **kwargs):
+    return list(ThreadPoolExecutor().map(time.sleep, [1000]))
+
+
+def only_with_tests(completions, tests, ground_truth, **kwargs):
+    return [None if each is None else float(truth) for each, truth in zip(tests, ground_truth, strict=True)]
+
+
+def fails_after_training(completions, step, **kwargs):
+    if step:
+        raise ConnectionError("the judge is away")
+    return [0.0] * len(completions)
 
 
 def backtracks(completions, **kwargs):

@@ -154,6 +154,12 @@ def stop_after(step, run):
     return [InStep(step, partial(touch, run / "STOP"), rank=0)]
 
 
+def stop_in_rollout(run):
+    from monet_ds.recipes.llada.policy import DiffusionPolicy
+
+    before(DiffusionPolicy, "sample", lambda *_: touch(run / "STOP"))
+
+
 def add_to_path(folder):
     sys.path.append(str(folder))
 

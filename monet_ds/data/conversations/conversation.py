@@ -63,6 +63,8 @@ class Conversation:
     """For scoring a reply, this is the row's answer column: one right answer, or a list of them."""
     is_rejected: bool = False
     default_system: str | None = None
+    opening: str = ""
+    """The prompt gives this start of the answer, and a reply continues it."""
 
     def answers(self) -> list[int]:
         """Returns the indices of the answers that may train. The turns after the last are left out."""

@@ -145,6 +145,7 @@ class RowParser:
         if not name and not is_question:
             raise _lacks(row, "answer", self.answer_column)
         if not name:
+            _take_opening(conversation)
             return
         answer = keys.unread.pop(name)
         if is_json and _are_messages(embedded := _embedded_list(answer)):
@@ -155,6 +156,7 @@ class RowParser:
         if _are_messages(answer):
             turns += read_messages(answer, keys, name)
         elif is_question:
+            _take_opening(conversation)
             letters = [
                 letter for letter, text in options.items() if text == str(answer) and text not in options
             ]
@@ -181,6 +183,14 @@ class RowParser:
 def _are_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def _take_opening(conversation: Conversation) -> None:
+    """As in TRL, an assistant's message at the end of a prompt is the start of the reply."""
+    if len(conversation.turns) > 1 and (last := conversation.turns[-1]).role == "assistant":
+        if last.images or last.calls or last.reasoning:
+            raise BrokenRow("its prompt ends with the start of an answer, which may hold only text")
+        conversation.opening = conversation.turns.pop().text
 
 
 def _embedded_list(value: Any) -> Any:

@@ -26,6 +26,8 @@ class Chat(NamedTuple):
 
     messages: list[Message]
     tools: Sequence[Any] = ()
+    opening: str = ""
+    """This follows the generation prompt."""
 
     def until(self, end: int) -> "Chat":
         return Chat(self.messages[:end], self.tools)
@@ -43,10 +45,11 @@ class ChatTemplate:
         messages = [
             self._message(turn, content, notes) for turn, content in zip(turns, contents, strict=True)
         ]
+        chat = Chat(messages, opening=self._text.literal(conversation.opening, notes))
         if not conversation.tools:
-            return Chat(messages)
+            return chat
         notes.add(CORRECTED if self._shows_tools else "tools for which the chat template has no place")
-        return Chat(messages, self._escaped(conversation.tools, notes) if self._shows_tools else ())
+        return chat._replace(tools=self._escaped(conversation.tools, notes)) if self._shows_tools else chat
 
     def render(self, chat: Chat, *, open_answer: bool = False) -> str:
         """Applies the template. `open_answer` adds the generation prompt."""
@@ -54,7 +57,7 @@ class ChatTemplate:
         # This is `apply_chat_template` without its copying of every message, which takes most of its time.
         template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
         try:
-            return template.render(
+            rendered = template.render(
                 self._special_tokens,
                 messages=chat.messages,
                 tools=tools,
@@ -63,6 +66,7 @@ class ChatTemplate:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise BrokenRow(f"the model's chat template refuses it: {error!s:.200}") from error
+        return rendered + chat.opening
 
     def render_exchange(self, chat: Chat) -> tuple[str, str]:
         """Returns the rendered prompt, and the last message up to and including its end-of-turn token."""

@@ -146,9 +146,10 @@ class CheckpointSaver:
     def _update(self, saved: SavedCheckpoint, state: Progress) -> SavedCheckpoint:
         """Rewrites only the manifest.
 
-        This step's tensors are already saved, but the step may have been evaluated since.
+        This step's tensors are already saved, but the step may have been evaluated since, and skipped
+        batches may have shortened the run.
         """
-        if saved.manifest.progress == state:
+        if (saved.manifest.progress, saved.manifest.total_steps) == (state, self._dataloader.total_steps):
             return saved
         changes = {"progress": state.model_copy(), "log_lines": self._log_lines(), "identity": self._identity}
         changes |= {"data": self._dataloader.state_dict(), "total_steps": self._dataloader.total_steps}

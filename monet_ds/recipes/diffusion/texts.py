@@ -145,7 +145,7 @@ class TextRows:
         """Returns the tokens of a prompt, ready for the model to continue."""
         chat = self._chat(conversation, conversation.prompt())
         if not self.has_template:
-            return self.bos + self.text.encode_prompt(chat.messages[0]["content"])
+            return self.bos + self.text.encode_prompt(chat.messages[0]["content"] + chat.opening)
         return self._template.prompt_ids(chat, conversation.notes)
 
     def _chat(self, conversation: Conversation, turns: list[Turn]) -> Chat:
@@ -161,5 +161,6 @@ class TextRows:
             [
                 {"role": turn.role, "content": self.text.literal(turn.text, conversation.notes)}
                 for turn in turns
-            ]
+            ],
+            opening=self.text.literal(conversation.opening, conversation.notes),
         )

@@ -124,7 +124,9 @@ class LanguageModelRecipe(PretrainedRecipe):
         elif len(turns) > 1:
             raise BrokenRow("a row of messages needs a chat template, but the model has none")
         else:
-            token_ids = self._text.encode_prompt(self._text.literal(turns[0].text, notes))
+            token_ids = self._text.encode_prompt(
+                self._text.literal(turns[0].text + conversation.opening, notes)
+            )
         if not token_ids:
             raise BrokenRow("its prompt is empty")
         return token_ids

@@ -381,6 +381,9 @@ class LatentRlSection(RlSection):
     """With `sampled`, the standard deviation of a latent's noise, as a share of its root mean square."""
     latent_clip: Fraction = 0.1
     """With `sampled`, a latent's ratio is clipped this far from 1."""
+    latent_weight: PositiveFloat = 0.05
+    """With `sampled`, a latent's loss and KL term count this much beside a token's. Their gradient is far
+    noisier, and grows with the model's width."""
     vlpo_sigma: PositiveFloat = 10.0
     """With `vlpo`, the standard deviation of the Gaussian that scores a latent."""
     vlpo_off_by_one: bool = False

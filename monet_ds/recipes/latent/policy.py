@@ -272,18 +272,19 @@ class LatentPolicy(Policy):
         return surrogate, k3(log_probs, reference).clamp(max=_MAX_K3)
 
     def _latent_terms(self, scores: Scores, batch: RlBatch) -> tuple[Surrogate, Tensor]:
-        settings, log_probs, clip = self.settings, scores[_LATENTS], self.settings.clip
+        settings, log_probs, clip, weight = self.settings, scores[_LATENTS], self.settings.clip, 1.0
         old, reference = (
             stored or {name: each.detach() for name, each in scores.items()}
             for stored in (batch.old, batch.reference)
         )
         if settings.latents == "sampled":
-            clip = (settings.latent_clip, settings.latent_clip)
+            clip, weight = (settings.latent_clip, settings.latent_clip), settings.latent_weight
             divergences = -gaussian_log_probs(reference[_MEANS], scores[_MEANS], batch.inputs.sigmas)
         else:
             divergences = k3(log_probs, reference[_LATENTS]).clamp(max=_MAX_K3)
-        advantages = batch.inputs.latent_advantages
-        return clipped_surrogate(log_probs - old[_LATENTS], advantages, clip, settings.dual_clip), divergences
+        advantages = weight * batch.inputs.latent_advantages
+        surrogate = clipped_surrogate(log_probs - old[_LATENTS], advantages, clip, settings.dual_clip)
+        return surrogate, weight * divergences
 
     def measure(
         self, model: Any, prompts: Mapping[Any, Prompt], replies: Mapping[Any, Sequence[Reply]]

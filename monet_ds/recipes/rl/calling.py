@@ -33,17 +33,24 @@ class RewardFunction:
     def __init__(self, name: str, seconds: float, function: Callable[..., Any] | None = None) -> None:
         """Imports the function unless it is given, so that a mistake shows before the weights load."""
         self.name, self._seconds = name, seconds
-        self._function = function or import_named(name, "the reward")
+        self._function = function or _imported(name)
         if not callable(self._function) or inspect.isclass(self._function):
             raise UserError(f"rl.rewards: {name} must be a function, or an object that can be called.")
         self._parameters = inspect.signature(self._function).parameters
+        self.required = {
+            name
+            for name, each in self._parameters.items()
+            if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
 
     def start(self, arguments: Mapping[str, Any], location: str) -> Callable[[], np.ndarray]:
         """Calls the function, and returns a function that gives its values, with NaN for None.
 
-        An `async` function runs in the background until then, so that all groups wait together.
+        An `async` function runs in the background until then, so that all groups wait together. As in
+        TRL, a column that this row lacks holds None.
         """
         count = len(arguments["completions"])
+        arguments = {key: [None] * count for key in self.required} | dict(arguments)
         if not any(each.kind is each.VAR_KEYWORD for each in self._parameters.values()):
             arguments = {key: value for key, value in arguments.items() if key in self._parameters}
         with self._guarded(location):
@@ -80,12 +87,28 @@ class RewardFunction:
         except TrainingError:
             raise
         except (Exception, SystemExit) as error:
-            rank_log.note("".join(traceback.format_exception(error)))
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise self._error(location, f"raised {error!r:.300} at {frame.filename}:{frame.lineno}") from None
+            raise self._error(location, _raised(error)) from None
 
     def _error(self, location: str, problem: str) -> TrainingError:
         return TrainingError(f"{location}: the reward {self.name} {problem}.")
+
+
+def _imported(name: str) -> Any:
+    try:
+        return import_named(name, "the reward")
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"Importing the reward {name} {_raised(error)}.") from None
+
+
+def _raised(error: BaseException) -> str:
+    """Describes an error in the user's code, and writes its traceback to the rank's log."""
+    rank_log.note("".join(traceback.format_exception(error)))
+    if isinstance(error, SyntaxError):
+        return f"raised SyntaxError: {error}"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {error!r:.300} at {frame.filename}:{frame.lineno}"
 
 
 @contextmanager
@@ -94,15 +117,17 @@ def _deadline(seconds: float) -> Iterator[None]:
 
     The function stays in the main thread, and SIGALRM stays free, because math-verify needs both. A thread
     signals a function that waits. The kernel's CPU timer signals one that computes, and may hold the GIL.
-    Both repeat the signal, since a bare `except` may swallow it.
+    Both repeat the signal, since a bare `except` may swallow it. What the function then returns is void.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    is_over, end = threading.Event(), time.monotonic() + seconds
+    is_over, is_late, end = threading.Event(), False, time.monotonic() + seconds
 
     def interrupt(*_: Any) -> None:
+        nonlocal is_late
         if time.monotonic() >= end and not is_over.is_set():
+            is_late = True
             raise _TooSlow
 
     def watch() -> None:
@@ -121,6 +146,8 @@ def _deadline(seconds: float) -> Iterator[None]:
     finally:
         is_over.set()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    if is_late:
+        raise _TooSlow
 
 
 async def _awaited(result: Awaitable[Sequence[float | None]]) -> Sequence[float | None]:

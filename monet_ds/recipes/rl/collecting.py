@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,14 @@ from monet_ds.engine.totals import Record
 from monet_ds.recipes.rl.experience import Prompt, Reply, sampling_rng
 from monet_ds.recipes.rl.policy import Policy
 from monet_ds.recipes.rl.rewards import Rewarded, Rewards
+from monet_ds.utils.errors import UserError
 
 Place = tuple[int, int]
 """A prompt's place is the number of its global batch in the rollout, and its position in that batch."""
+
+
+class Abandoned(UserError):
+    """Ends a rollout on all ranks, because one has seen a request to stop."""
 
 
 class Tally(defaultdict[str, tuple[float, float]]):
@@ -60,7 +65,7 @@ def own_prompts(dataloader: RankDataLoader, number: int = 0) -> dict[Place, Prom
 
 class Collector:
     def __init__(self, policy: Policy) -> None:
-        self.policy, self._rewards = policy, Rewards(policy)
+        self.policy, self.rewards = policy, Rewards(policy)
 
     @property
     def metric_names(self) -> list[str]:
@@ -68,17 +73,20 @@ class Collector:
         return ["reward", *rewards, "reply_tokens", "unfinished", *self.policy.metric_names]
 
     def collect(
-        self, model: Any, prompts: Mapping[Place, Prompt], explores: bool, step: int, total_steps: int
+        self,
+        model: Any,
+        prompts: Mapping[Place, Prompt],
+        explores: bool,
+        progress: tuple[int, int],
+        is_stopping: Callable[[], bool] = lambda: False,
     ) -> Collected:
         """Replies on unsharded weights, with a group if `explores` and else once. Every rank must call this.
 
-        If a reward fails on any rank, all raise its error.
+        `progress` is the step and the run's length. If a reward fails on any rank, all raise its error.
         """
         with distributed.failing_together():
-            replies = self._sample(model, prompts, explores)
-            rewarded = self._rewards.of(
-                [prompts[place] for place in replies], [*replies.values()], step, total_steps
-            )
+            replies = self._sample(model, prompts, explores, is_stopping)
+            rewarded = self.rewards.of([prompts[place] for place in replies], [*replies.values()], *progress)
         tally = Tally(dict.fromkeys(self.metric_names, (0, 0)), self.policy.measure(model, prompts, replies))
         for group, result in zip(replies.values(), rewarded, strict=True):
             named = {"reward": result.total} | {
@@ -93,13 +101,15 @@ class Collector:
         return Collected(replies, dict(zip(replies, rewarded, strict=True)), tally)
 
     def _sample(
-        self, model: Any, prompts: Mapping[Place, Prompt], explores: bool
+        self, model: Any, prompts: Mapping[Place, Prompt], explores: bool, is_stopping: Callable[[], bool]
     ) -> dict[Place, list[Reply]]:
         policy, replies = self.policy, {}
         size = policy.settings.group_size if explores else 1
         at_once = max(1, policy.config.generate.batch_size // size)
         places = sorted(prompts, key=lambda place: -policy.prompt_length(prompts[place]))
         for start in range(0, len(places), at_once):
+            if is_stopping():
+                raise Abandoned
             chosen = places[start : start + at_once]
             rngs = [sampling_rng(prompts[place].seed, reply) for place in chosen for reply in range(size)]
             sampled = policy.sample(model, [prompts[place] for place in chosen], rngs, explores)

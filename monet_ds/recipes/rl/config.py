@@ -26,6 +26,14 @@ _FREE_KEYS = (
     *("generate.batch_size", "generate.swap_test"),
     *("rl.reward_seconds", "rl.max_skipped_batches", "rl.log_replies_every"),
 )
+_TRL_NAMES = {
+    "beta": "kl_weight",
+    "epsilon": "clip",
+    "num_generations": "group_size",
+    "num_iterations": "passes",
+    "reward_funcs": "rewards",
+    "reward_weights": "rewards",
+}
 
 
 def _with_weights(value: Any) -> Any:
@@ -78,6 +86,21 @@ class RlSection(Section):
     @property
     def own_rewards(self) -> list[str]:
         return [name for name in self.rewards if name not in SHIPPED_REWARDS]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_names_of_trl(cls, values: Any) -> Any:
+        for name in _TRL_NAMES.keys() & values.keys() if isinstance(values, dict) else ():
+            raise ValueError(f"TRL's '{name}' is called rl.{_TRL_NAMES[name]} here")
+        return values
+
+    @model_validator(mode="after")
+    def _can_keep_a_group(self) -> Self:
+        if self.max_accuracy and self.max_accuracy < 1 / self.group_size:
+            raise ValueError(
+                f"rl.max_accuracy would keep no group, since one right reply of {self.group_size} exceeds it"
+            )
+        return self
 
     @field_validator("rewards")
     @classmethod

@@ -1,7 +1,7 @@
 """Turns the stream's prompts into steps: it makes a rollout, and hands out its batches pass after pass."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -18,11 +18,12 @@ from monet_ds.data.order.planner import Planner
 from monet_ds.data.rows import BrokenRow
 from monet_ds.data.stream import Stream
 from monet_ds.data.tensors import to_device
-from monet_ds.distributed.zero.unsharded import snapshot, unsharded_copy
+from monet_ds.distributed.zero.unsharded import has_quantised_shards, snapshot, unsharded_copy
+from monet_ds.engine.building import choose_precision
 from monet_ds.engine.dataloader import LoadingFailed, RankDataLoader
 from monet_ds.engine.totals import prefixed
 from monet_ds.models.modes import inference
-from monet_ds.recipes.rl.collecting import Collected, Collector, Place, Tally, own_prompts
+from monet_ds.recipes.rl.collecting import Abandoned, Collected, Collector, Place, Tally, own_prompts
 from monet_ds.recipes.rl.experience import Group, Prompt, joined_scores, score_key
 from monet_ds.recipes.rl.objective import advantages
 from monet_ds.recipes.rl.policy import Pair, RlBatch
@@ -91,24 +92,27 @@ class ExperienceLoader(RankDataLoader):
 
     def attach(self, model: nn.Module) -> None:
         """Keeps the trained weights' starting values on the host. Adapters start at 0, and need none."""
+        if has_quantised_shards(model):
+            raise UserError("rl samples on gathered weights, so ZeRO-3 must not quantise its shards.")
         self._model, layers = model, [each for each in model.modules() if isinstance(each, LoraLayer)]
         down = {weight for layer in layers for weight in layer.lora_A.parameters()}
         up = {weight for layer in layers for weight in layer.lora_B.parameters()}
         trained = (weight for weight in model.parameters() if weight.requires_grad and weight not in down)
         self._reference = {each: snapshot(each, each in up) for each in trained if self._settings.kl_weight}
 
-    def prepare(self) -> bool:
+    def prepare(self, is_stopping: Callable[[], bool] = lambda: False) -> bool:
         if self._state.queue:
             return True
         started, position = time.perf_counter(), self.stream.position
         try:
-            self._roll_out()
+            self._roll_out(is_stopping)
         except UserError as error:
             # The run can still be saved, and then makes this rollout again.
             self.close()
-            self.stream.position, failure = position, LoadingFailed(str(error))
-            failure.exit_code = error.exit_code
-            raise failure from error
+            self.stream.position = position
+            if isinstance(error, Abandoned):
+                return False
+            raise LoadingFailed.caused_by(error) from error
         self._unlogged_seconds += time.perf_counter() - started
         self.generation_seconds_a_step = self._unlogged_seconds / max(1, len(self._state.queue))
         return bool(self._state.queue)
@@ -176,12 +180,12 @@ class ExperienceLoader(RankDataLoader):
 
     def _settings_digest(self) -> str:
         """Hashes the settings that decide what a stored rollout means."""
-        settings = self._config.model_dump(mode="json", include={"rl", "generate", "latent", "llada"})
+        settings = self._config.model_dump(mode="json", include={"rl", "generate", "latent", "llada", "lora"})
         for section, _, name in (key.partition(".") for key in self._config.recipe_free_keys()):
             settings.get(section, {}).pop(name, None)
-        return digest(settings)
+        return digest(settings, choose_precision(self._config))
 
-    def _roll_out(self) -> None:
+    def _roll_out(self, is_stopping: Callable[[], bool]) -> None:
         """Samples and scores the next batches. The state changes only once that has succeeded."""
         settings, state, total_steps = self._settings, self._state, self.total_steps
         count = min(settings.batches, self._batches_left() or settings.batches)
@@ -190,12 +194,16 @@ class ExperienceLoader(RankDataLoader):
         }
         self._prompts = {prompt.seed: prompt for prompt in prompts.values()}
         with unsharded_copy(self._model) as model, inference(model):
-            collected = self._collector.collect(model, prompts, True, state.steps, total_steps)
+            collected = self._collector.collect(model, prompts, True, (state.steps, total_steps), is_stopping)
             batches = self._usable_batches(prompts, collected, count)
             tally = Tally(state.unlogged, collected.tally.over_all_ranks())
             in_a_row = 0 if batches else state.skipped_in_a_row + count
             if in_a_row > settings.max_skipped_batches:
-                raise TrainingError(self._describe_stall(in_a_row, tally))
+                raise _stall(
+                    f"{in_a_row} batches in a row", ", which is more than rl.max_skipped_batches", tally
+                )
+            if not (batches or state.steps) and self._batches_left() == 0:
+                raise _stall("All of the run's batches", "", tally)
             self._score(model, batches, is_reference=False)
         if batches and settings.kl_weight:
             with unsharded_copy(self._model, snapshots=self._reference) as model, inference(model):
@@ -203,6 +211,8 @@ class ExperienceLoader(RankDataLoader):
 
         if len(batches) < count and not state.skipped:
             say("A batch has no usable group, and is skipped. train/skipped_batches counts all such batches.")
+        if not batches and self._batches_left() == 0:  # No step is left to log the count.
+            say(f"The rows have ended. In all, {state.skipped + count} batches were skipped.")
         if batches and state.rollouts % settings.log_replies_every == 0:
             self._replies = self._first_replies(prompts, collected)
         self._experience = batches
@@ -301,16 +311,17 @@ class ExperienceLoader(RankDataLoader):
         rows = {place: each for part in distributed.all_gather_object(own) for place, each in part.items()}
         return [row for place in sorted(rows)[:_LOGGED_PROMPTS] for row in rows[place][:_LOGGED_REPLIES]]
 
-    def _describe_stall(self, batches: int, tally: Tally) -> str:
-        means = tally.means()
-        shown = ", ".join(
-            f"{name} {means[name]:.3g}"
-            for name in means
-            if name.startswith("reward/") and means[name] is not None
-        )
-        return (
-            f"{batches} batches in a row had no usable group, which is more than rl.max_skipped_batches. "
-            f"Their means were: {shown or 'none'}, and {means['unfinished'] or 0:.0%} of the replies were "
-            "cut off. A group is usable if its rewards differ, and it is within any rl.max_accuracy. The "
-            "questions may be too hard or too easy, or rl.temperature or rl.group_size too low."
-        )
+
+def _stall(batches: str, limit: str, tally: Tally) -> TrainingError:
+    means = tally.means()
+    shown = ", ".join(
+        f"{name} {means[name]:.3g}"
+        for name in means
+        if name.startswith("reward/") and means[name] is not None
+    )
+    return TrainingError(
+        f"{batches} had no usable group{limit}. Their means were: {shown or 'none'}, and "
+        f"{means['unfinished'] or 0:.0%} of the replies were cut off. A group is usable if its rewards "
+        "differ, and it is within any rl.max_accuracy. The questions may be too hard or too easy, or "
+        "rl.temperature or rl.group_size too low."
+    )

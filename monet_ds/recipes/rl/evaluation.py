@@ -6,10 +6,12 @@ from typing import Any
 from monet_ds import distributed
 from monet_ds.config.data import UNNAMED
 from monet_ds.distributed.zero.unsharded import unsharded_copy
+from monet_ds.engine.dataloader import LoadingFailed
 from monet_ds.engine.evaluation import Evaluator
 from monet_ds.engine.totals import Record
 from monet_ds.recipes.rl.collecting import Tally, own_prompts
 from monet_ds.utils import activity
+from monet_ds.utils.errors import UserError
 from monet_ds.utils.progress import progress
 
 _PROMPTS_AT_ONCE = 256
@@ -42,7 +44,10 @@ class RewardEvaluator(Evaluator):
                 between_batches()
                 numbers = range(start, min(total, start + at_once))
                 prompts = {place: each for n in numbers for place, each in own_prompts(dataloader, n).items()}
-                replies, rewards, tally = collector.collect(model, prompts, False, *self._recipe.progress)
+                try:
+                    replies, rewards, tally = collector.collect(model, prompts, False, self._recipe.progress)
+                except UserError as error:
+                    raise LoadingFailed.caused_by(error) from error
                 tallies.append(tally)
                 for place in replies if self._config.eval.save_rows else ():
                     own_rows.append(

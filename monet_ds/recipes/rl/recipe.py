@@ -35,7 +35,9 @@ class RlRecipe(Recipe):
     def __init__(self, base: PretrainedRecipe, policy: Policy) -> None:
         super().__init__(base.config)
         self._base, self._policy, self.collector = base, policy, Collector(policy)
-        self.reader = PromptReader(policy, getattr(base.reader, "reads_images", False))
+        self.reader = PromptReader(
+            policy, self.collector.rewards, getattr(base.reader, "reads_images", False)
+        )
         self.term_weights, self.group_names, self.bases = policy.term_weights, base.group_names, base.bases
         self.plan, self.held_out_metric_names = base.plan, self.collector.metric_names
         self.progress = (0, 1)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from monet_ds.data.conversations.keys import DEFAULT_SYSTEM, PROMPT_SUFFIX
+from monet_ds.data.rows import Fields
 from monet_ds.generation.generator import Question
 from monet_ds.generation.prompts import described
 from monet_ds.generation.scoring.matching import judge
@@ -18,6 +19,10 @@ from monet_ds.recipes.rl.policy import Policy
 from monet_ds.utils import activity
 
 _NOT_PASSED = {DEFAULT_SYSTEM, PROMPT_SUFFIX, "prompt", "completion"}
+_KEYWORDS = {
+    *("prompts", "completions", "completion_ids", "trainer_state"),
+    *("log_metric", "log_extra", "step", "run_name"),
+}
 
 
 @dataclass
@@ -45,6 +50,18 @@ class Rewards:
         self._format = RewardFunction(
             "format", seconds, lambda completions: [bool(pattern.search(text)) for text in completions]
         )
+        data = self._config.data_in_use
+        sections = [data, *data.train.values(), *data.eval.values(), *data.test.values()]
+        self._stored_names = {
+            column: name for each in sections for name, column in each.columns.items() if column
+        }
+        self.columns = sorted({name for each in self._own for name in each.required} - _KEYWORDS)
+        """The user's functions ask for these columns."""
+
+    def columns_of(self, fields: Fields) -> Fields:
+        """Returns a row's columns. One that `data.columns` has renamed is there under both names."""
+        as_stored = {column: fields[name] for column, name in self._stored_names.items() if name in fields}
+        return as_stored | {key: value for key, value in fields.items() if key not in _NOT_PASSED}
 
     def of(
         self, prompts: Sequence[Prompt], groups: Sequence[Sequence[Reply]], step: int, total_steps: int
@@ -89,7 +106,7 @@ class Rewards:
         """Returns the keywords that TRL passes, and the two that d1's functions also take."""
         asked, count = self._generator.prompt_as_given(prompt.fields), len(replies)
         is_chat = isinstance(asked, list)
-        return {key: [value] * count for key, value in prompt.fields.items() if key not in _NOT_PASSED} | {
+        return {key: [value] * count for key, value in self.columns_of(prompt.fields).items()} | {
             "prompts": [asked] * count,
             "completions": [
                 [{"role": "assistant", "content": reply.text}] if is_chat else reply.text for reply in replies

@@ -139,15 +139,9 @@ class Latent:
                 if is_sampled
                 else k3(new, ref).clamp(max=10)
             )
-            yield (
-                *clipped(
-                    (new - old).exp(),
-                    advantage,
-                    [rl.latent_clip] * 2 if is_sampled else rl.clip,
-                    rl.dual_clip,
-                ),
-                kl,
-            )
+            clip, weight = ([rl.latent_clip] * 2, rl.latent_weight) if is_sampled else (rl.clip, 1)
+            losses, is_clipped = clipped((new - old).exp(), advantage, clip, rl.dual_clip)
+            yield weight * losses, is_clipped, weight * kl
 
 
 class Diffusion:

@@ -10,7 +10,7 @@ from tests.commands.pipeline.test_pipeline import own_part, planned, summary
 from tests.support import faults
 from tests.support.launching import read_metrics
 from tests.support.pipelines import write_pipeline
-from tests.support.ranks import command
+from tests.support.ranks import command, failure
 from tests.support.twin_fixtures import offline  # noqa: F401
 from tests.support.wandb_files import wandb_records
 
@@ -49,6 +49,13 @@ def test_plan_counts_every_reply_of_a_group(preset):
     factor = 156 / 96 if "recipe: latent" in preset.read_text() else 2
     assert large["memory"]["activations"] == pytest.approx(factor * small["memory"]["activations"])
     assert large["time"]["flops_a_step"] == pytest.approx(factor * small["time"]["flops_a_step"], rel=0.1)
+
+
+@pytest.mark.example
+def test_a_thread_that_a_reward_leaves_hanging_does_not_keep_the_process(tmp_path):
+    config = write_preset("tiny-llada-rl", tmp_path)
+    config.write_text(config.read_text().replace("accuracy: 1", "reward_functions:waits_for_a_thread: 1"))
+    assert "took more than" in failure(1, 1, "train", config, *SMALL, "rl.reward_seconds=1")
 
 
 def test_it_is_a_stage_of_a_pipeline_and_takes_over_the_mask(tmp_path, tiny_qwen):

@@ -9,11 +9,13 @@ import pytest
 from PIL import Image
 
 from monet_ds.commands.data.check import check_data
+from monet_ds.engine.dataloader import open_dataloaders
 from monet_ds.recipes.registry import build_recipe
 from monet_ds.recipes.rl.experience import Reply
 from monet_ds.recipes.rl.rewards import Rewards
 from monet_ds.utils.errors import TrainingError, UserError
 from tests.support.checkpoints import make_config
+from tests.support.streams import write_jsonl
 
 OWN = "tests.outside.reward_functions"
 SUM = {"prompt": "3 plus 4?", "answer": "7"}
@@ -58,6 +60,49 @@ def test_none_is_skipped_in_the_sum(rewarded):
     assert np.isnan(rewarded(f"{OWN}:only_long", ["7", "eight"])[0].total).tolist() == [True, False]
 
 
+def test_a_column_that_a_row_lacks_is_none_and_a_renamed_one_keeps_its_name(rewarded, tmp_path, tiny_llada):
+    reward, renaming = f"{OWN}:only_with_tests", "data.columns.answer=ground_truth"
+    with_tests, without = rewarded(reward, ["a", "b"], [SUM | {"tests": []}, SUM], [renaming])
+    assert with_tests.total.tolist() == [7, 7] and np.isnan(without.total).all()
+
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "3 plus 4?", "ground_truth": "7"}])
+    config = make_config(
+        tmp_path, "llada", tiny_llada, f"rl.rewards={reward}", renaming, f"data.train={rows}"
+    )
+    with pytest.raises(
+        UserError, match=r"^A reward takes the argument 'tests', but no row has that column.$"
+    ):
+        open_dataloaders(config, build_recipe(config).reader)
+
+
+@pytest.mark.parametrize("recipe", ["llada", "latent"])
+@pytest.mark.parametrize("answer", [{}, {"answer": "7"}])
+def test_a_prompt_that_opens_the_answer_is_continued(tmp_path, tiny_llada, tiny_qwen, recipe, answer):
+    model = tiny_llada if recipe == "llada" else tiny_qwen
+    reader = build_recipe(make_config(tmp_path, recipe, model, "rl.rewards=format")).reader
+    question, opening = (
+        {"role": "user", "content": "3 plus 4?"},
+        {"role": "assistant", "content": "So <think>"},
+    )
+    plain, opened = (
+        "".join(span.text for span in reader.preview(reader.load({"prompt": prompt} | answer, 0)))
+        for prompt in ([question], [question, opening])
+    )
+    assert opened.rstrip("'") == plain.rstrip("'") + "So <think>"  # The preview quotes line breaks.
+
+
+@pytest.mark.parametrize(
+    ("code", "problem"), [("def f(:", "SyntaxError.*line 1"), ("{}['KEY']", "KeyError.*py:1")]
+)
+def test_a_module_that_cannot_be_imported_is_named_with_the_cause(
+    rewarded, tmp_path, monkeypatch, code, problem
+):
+    (tmp_path / "faulty.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=f"Importing the reward faulty:f raised {problem}"):
+        rewarded("faulty:f", ["a"])
+
+
 def test_async_functions_wait_together(rewarded):
     results = rewarded(f"{OWN}:judged", ["a", "bc"], [SUM, SUM], ["rl.reward_seconds=5"])
     assert [each.total.tolist() for each in results] == [[1, 2]] * 2
@@ -73,7 +118,7 @@ def test_async_functions_wait_together(rewarded):
         ("words", "returned '1'"),
         *(
             pytest.param(name, "took more than rl.reward_seconds", marks=pytest.mark.slow)
-            for name in ("retries_for_ever", "backtracks", "never_returns")
+            for name in ("retries_for_ever", "swallows_everything", "backtracks", "never_returns")
         ),
     ],
 )
@@ -91,6 +136,8 @@ def test_a_failure_names_the_reward_and_the_row(rewarded, name, problem):
         ("llada", ["rl.rewards=math:pi"], "must be a function"),
         ("llada", ["rl.rewards={accuracy: 0}"], "all weights are 0"),
         ("llada", ["rl.format=("], "no regular expression"),
+        ("llada", ["rl.beta=0.1"], "TRL's 'beta' is called rl.kl_weight"),
+        ("llada", ["rl.max_accuracy=0.1"], "would keep no group"),
         ("llada", ["rl.group_size=1"], "greater than or equal to 2"),
         ("llada", ["rl={}", "lora.dropout=0.1"], "lora.dropout=0"),
         ("llada", ["rl={}", "pretrained.path=adapter"], "export --merge"),

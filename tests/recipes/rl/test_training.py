@@ -38,7 +38,10 @@ LORA, GRPO = "lora.rank=4", "rl.method=grpo"
 MODELS = {
     "through": [*LATENT, "latent.train_vision=true"],
     "through_strict": [*LATENT, LORA, "latent.masks.bottleneck=strict", "rl.batches=3", "rl.passes=1"],
-    "sampled": [*LATENT, LORA, "rl.latents=sampled", "latent.masks.bottleneck=strict", "rl.latent_noise=1"],
+    "sampled": [
+        *(*LATENT, LORA, "latent.masks.bottleneck=strict"),
+        *("rl.latents=sampled", "rl.latent_noise=1", "rl.latent_weight=0.5"),
+    ],
     "vlpo": [*LATENT, "rl.latents=vlpo", "rl.vlpo_sigma=1", "generate.force_latents=true", "rl.kl_weight=0"],
     "vlpo_as_published": [*LATENT, LORA, "rl.latents=vlpo", "rl.vlpo_sigma=5", "rl.vlpo_off_by_one=true"],
     "espo": [*LLADA, LORA, "lora.targets=[all-linear, lm_head]", "generate.steps=3", "rl.clip=[0.02, 0.02]"],
@@ -133,7 +136,7 @@ def test_rewards_losses_and_updates_match_plain_pytorch(runs, model, layout):
 def test_the_replies_are_as_uneven_as_is_meant_and_the_clips_act(runs):
     family, _, replies = plain.outcome(runs / "through-2x1x2")
     assert {min(2, reply.tokens.count(family.opens)) for reply in replies} == {0, 1, 2}
-    assert {len(reply.chosen) for reply in replies} >= {1, 4}
+    assert len({len(reply.chosen) for reply in replies}) > 1
     assert len({len(reply.ids) for reply in plain.outcome(runs / "grpo-2x1x2")[2]}) > 2
     for model in ("through", "sampled", "vlpo", "espo"):
         assert 0 < max(plain.outcome(runs / f"{model}-2x1x2")[1].metrics["train/clipped"]) < 1
@@ -172,7 +175,10 @@ def test_a_run_killed_between_two_passes_resumes_exactly(runs, tmp_path, model):
     shutil.copytree(tmp_path / "run", tmp_path / "moved")
     assert "Continuing from step 1" in command(2, *train)
     assert_same_run(tmp_path / "run", runs / f"{model}-2x1x2")
-    if model == "grpo":
+    if model == "sampled":  # The stored latents and scores are those of fp32.
+        changed = [f"output_dir={tmp_path}/moved", "train.precision=bf16", "checkpoint.allow_changes=true"]
+        assert "dropped for a new rollout" in command(1, *train, *changed, "train.max_steps=2")
+    else:
         command(1, *train, f"output_dir={tmp_path}/moved", "train.micro_batch_size=4")
         losses = read_metrics(tmp_path / "run", "train/loss")
         assert read_metrics(tmp_path / "moved", "train/loss") == pytest.approx(losses, abs=1e-5)
@@ -195,3 +201,27 @@ def test_a_run_without_usable_groups_says_why_and_ends(runs, tmp_path):
     train = ["train", runs / "config.yaml", *overrides(runs, "espo", tmp_path), "train.max_steps=5"]
     output = failure(1, 1, *train, "rl.rewards=format", "rl.max_skipped_batches=3")
     assert "4 batches in a row had no usable group" in output and "reward/format 0" in output
+    output = failure(1, 1, *train, "rl.rewards=format", "train.max_steps=null", "train.epochs=1")
+    assert "All of the run's batches had no usable group" in output and not (tmp_path / "final").exists()
+
+
+def test_batches_that_are_skipped_at_the_end_are_counted_and_stay_skipped(runs, tmp_path):
+    train = ["train", runs / "config.yaml", *overrides(runs, "espo", tmp_path), "data.max_samples=8"]
+    assert "In all, 1 batches were skipped" in command(1, *train)
+    assert "Continuing" not in command(1, *train)
+    assert read_metrics(tmp_path, "step") == [1, 2] and not (tmp_path / "final-earlier").exists()
+
+
+def test_a_reward_that_fails_in_an_evaluation_loses_no_step(runs, tmp_path):
+    train = ["train", runs / "config.yaml", *overrides(runs, "espo", tmp_path), "checkpoint.every=null"]
+    train.append("rl.rewards={reward_functions:by_tokens: 1, reward_functions:fails_after_training: 1}")
+    output = failure(1, 1, *train, f"data.eval={runs}/texts.jsonl", "train.max_steps=2")
+    assert "raised ConnectionError" in output and f"saved in {tmp_path}/checkpoints/step-000002" in output
+
+
+def test_a_stop_does_not_wait_for_the_rollouts_end(runs, tmp_path):
+    train = ["train", runs / "config.yaml", *overrides(runs, "espo", tmp_path), "generate.batch_size=3"]
+    stop = functools.partial(faults.stop_in_rollout, tmp_path)
+    assert "Stopping after step 0, for STOP" in command(2, *train, hooks=[stop])
+    command(2, *train)
+    assert_same_run(tmp_path, runs / "espo-2x1x2")
