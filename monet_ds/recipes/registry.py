@@ -75,7 +75,7 @@ def build_recipe(config: RunConfig) -> "Recipe":
     if _is_reinforced(config):
         from monet_ds.recipes.rl.recipe import RlRecipe
 
-        return RlRecipe(recipe, import_named(_POLICIES[config.recipe], "policy")(recipe))
+        return RlRecipe(import_named(_POLICIES[config.recipe], "policy")(recipe))
     return recipe
 
 

@@ -56,7 +56,7 @@ class ExportSection(Section):
 
 class DiffusionRun(RunConfig):
     free_keys: ClassVar[tuple[str, ...]] = ("generate", "likelihood", "export")
-    report_chart_groups = (
+    report_chart_groups: ClassVar[tuple[ChartGroup, ...]] = (
         ChartGroup(
             "Loss by noise level",
             "The cross-entropy of a masked token, by its noise: the mask rate, or one minus "

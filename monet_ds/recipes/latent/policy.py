@@ -59,9 +59,11 @@ class _Probed:
 
 
 class LatentPolicy(Policy):
+    recipe: LatentRecipe
+
     def __init__(self, recipe: LatentRecipe) -> None:
         super().__init__(recipe)
-        config, self._recipe, self._reader = self.config, recipe, recipe.reader
+        config, self._reader = self.config, recipe.reader
         self._tokenizer, self._ids = recipe.reader.row_tokenizer, recipe.reader.row_tokenizer.ids
         self.generator = recipe.build_generator(config.data.image_root)
         self._size, self._feeds_back = (
@@ -98,7 +100,8 @@ class LatentPolicy(Policy):
         noise = self.settings.latent_noise if explores and self.settings.latents == "sampled" else 0.0
         replies = [decoding.Reply(rng, noise=noise) for rng in rngs]
         decoder = decoding.Decoder(model.student, self._tokenizer, config, self._reader.masks)
-        decoder.continue_prompts(*self.generator.collate([prompt.inputs for prompt in prompts]), replies)
+        layouts, images = self.generator.collate([prompt.inputs for prompt in prompts])
+        decoder.continue_prompts(layouts, images, replies)
         return list(map(self._as_reply, replies))
 
     def _as_reply(self, decoded: decoding.Reply) -> Reply:
@@ -311,7 +314,7 @@ class LatentPolicy(Policy):
             place: (prompts[place].row, self._answers(prompts[place]), own[place].latents) for place in own
         }
         pool = sorted(pair for part in distributed.all_gather_object(sent) for pair in part.items())
-        rows, answers = ([entry[field] for _, entry in pool] for field in (0, 1))
+        rows, answers = [entry[0] for _, entry in pool], [entry[1] for _, entry in pool]
         donors = choose_donors(answers, rows, np.random.default_rng([self.config.seed, *rows]))
         pairs = []
         for place, donated in ((pool[row][0], pool[donor][1][2]) for row, donor in donors.items()):
@@ -359,7 +362,7 @@ class LatentPolicy(Policy):
 
     def row_cost(self, model: LatentModel, prompt: Prompt) -> RowCost:
         layout = with_reply(prompt.inputs[0], self.longest_reply().token_ids, self._ids, self._size)
-        footprint = self._recipe.footprint(model, self._reader.collate([Sample(layout, prompt.inputs[1])]))
+        footprint = self.recipe.footprint(model, self._reader.collate([Sample(layout, prompt.inputs[1])]))
         return RowCost(footprint, len(layout), kv_cache_bytes(model.decoder, len(layout)))
 
     def preview(self, prompt: Prompt) -> Sequence[Span]:

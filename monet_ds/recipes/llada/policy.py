@@ -62,11 +62,12 @@ def espo_terms(current: Tensor, old: Tensor, reference: Tensor, length: int) -> 
 
 
 class DiffusionPolicy(Policy):
+    recipe: LladaRecipe
     redraws = True
 
     def __init__(self, recipe: LladaRecipe) -> None:
         super().__init__(recipe)
-        self._recipe, self._reader, self.generator = recipe, recipe.reader, recipe.build_generator(Path())
+        self._reader, self.generator = recipe.reader, recipe.build_generator(Path())
         self._generate, self._is_espo = self.config.generate.for_max_tokens(), self.settings.method == "espo"
         self._block_length = self._reader.scheme.block_length
         if self._block_length and self._generate.block_length not in (None, self._block_length):
@@ -87,7 +88,7 @@ class DiffusionPolicy(Policy):
         prefixes = [prompt.inputs.prefix for prompt in prompts]
         # ESPO scores all positions, also those after a reply's end.
         steps = unmask(
-            self._recipe.denoiser(model), prefixes, settings, rngs, not (explores and self._is_espo)
+            self.recipe.denoiser(model), prefixes, settings, rngs, not (explores and self._is_espo)
         )
         for replies in steps:  # noqa: B007 (the last step's are wanted)
             activity.tick()
@@ -165,7 +166,7 @@ class DiffusionPolicy(Policy):
         return self.summed([surrogate], [divergences])
 
     def flop_counter(self, model: TrainableModel) -> Callable[[Any], float]:
-        return self._recipe.flop_counter(model)
+        return self.recipe.flop_counter(model)
 
     def row_cost(self, model: TrainableModel, prompt: Prompt) -> RowCost:
         row = next(self._masked_copies(prompt, self.longest_reply(), np.random.default_rng(0)))
@@ -174,7 +175,7 @@ class DiffusionPolicy(Policy):
         sampling_bytes = block * full_shape(model.head.weight)[0] * _SAMPLER_BYTES_A_LOGIT
         if self._block_length or settings.cache != "none":
             sampling_bytes += kv_cache_bytes(model.decoder, len(row.token_ids))
-        footprint = self._recipe.footprint(model, batch)
+        footprint = self.recipe.footprint(model, batch)
         return RowCost(footprint, batch.input_ids.shape[1], sampling_bytes * (1 + bool(settings.guidance)))
 
     def preview(self, prompt: Prompt) -> Sequence[Span]:

@@ -103,7 +103,7 @@ class Collector:
     def _sample(
         self, model: Any, prompts: Mapping[Place, Prompt], explores: bool, is_stopping: Callable[[], bool]
     ) -> dict[Place, list[Reply]]:
-        policy, replies = self.policy, {}
+        policy, replies = self.policy, dict[Place, list[Reply]]()
         size = policy.settings.group_size if explores else 1
         at_once = max(1, policy.config.generate.batch_size // size)
         places = sorted(prompts, key=lambda place: -policy.prompt_length(prompts[place]))

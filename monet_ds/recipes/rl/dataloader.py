@@ -255,7 +255,7 @@ class ExperienceLoader(RankDataLoader):
 
     def _score(self, model: Any, batches: Sequence[Sequence[Group]], is_reference: bool) -> None:
         """Stores a model's scores in the replies, on all ranks, for every pass that needs them."""
-        policy, passes, own = self._policy, self._settings.passes, {}
+        policy, passes, own = self._policy, self._settings.passes, dict[int, list[Any]]()
         for number, groups in enumerate(batches):
             # The rollout's first step has the sampling weights, so its own scores are the old ones.
             skips_first = not (is_reference or number) and (policy.redraws or passes == 1)

@@ -67,7 +67,7 @@ class Policy(ABC):
     """This reads the rows."""
 
     def __init__(self, recipe: PretrainedRecipe) -> None:
-        self.config, self.settings = recipe.config, recipe.config.rl
+        self.recipe, self.config, self.settings = recipe, recipe.config, recipe.config.rl
         self.term_weights = {POLICY: 1.0} | ({KL: self.settings.kl_weight} if self.settings.kl_weight else {})
 
     @abstractmethod

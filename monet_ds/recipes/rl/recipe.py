@@ -14,7 +14,6 @@ from monet_ds.engine.recipe import Backprop, GeneratedScores, Loss, Recipe
 from monet_ds.models.footprint import Footprint, UnshardedPasses
 from monet_ds.models.loading import Placement
 from monet_ds.models.weights import Weight
-from monet_ds.recipes.pretrained import PretrainedRecipe
 from monet_ds.recipes.rl.collecting import Collector
 from monet_ds.recipes.rl.dataloader import ExperienceLoader
 from monet_ds.recipes.rl.evaluation import RewardEvaluator
@@ -32,7 +31,8 @@ class RlRecipe(Recipe):
         "This leaves out the rollouts, which often take longer, and takes replies of full length.",
     )
 
-    def __init__(self, base: PretrainedRecipe, policy: Policy) -> None:
+    def __init__(self, policy: Policy) -> None:
+        base = policy.recipe
         super().__init__(base.config)
         self._base, self._policy, self.collector = base, policy, Collector(policy)
         self.reader = PromptReader(
