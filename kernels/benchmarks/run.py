@@ -1,5 +1,8 @@
 """Measures the time and peak memory of the fused ops and their alternatives, on a GPU if there is one.
 
+The alternatives are eager PyTorch, `torch.compile`, Liger, Cut Cross-Entropy and the bare matrix products or
+copies. A GPU runs them in bf16, and times both the whole call and the queued work alone. A CPU uses fp32.
+
 Each result is checked before it is timed. The exit status is 1 if a fused op is wrong; a missed performance
 target is only reported. Triton's interpreter is never timed, so only the PyTorch backend runs on a CPU.
 """

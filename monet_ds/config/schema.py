@@ -310,7 +310,7 @@ class RunConfig(Section):
     """Use PyTorch's deterministic algorithms, so that a run on a GPU [resumes
     exactly](checkpoints.md#resuming)."""
     debug: bool = False
-    """Make a [trial run](evaluation.md#modes) on a few rows, in `OUTPUT_DIR/debug/`."""
+    """Make a trial run on a few rows, in `OUTPUT_DIR/debug/`."""
     debug_rows: PositiveInt = 20
     """The number of rows that a `debug` run takes from each source."""
     deepspeed: DeepSpeedSource = "zero3"

@@ -135,9 +135,19 @@ class StandaloneStream(IterableDataset[Item]):
 class DataStream(StandaloneStream[Batch]):
     """Yields this rank's share of each global batch of `batch_size` rows. See docs/data.md.
 
-    `sources` and `options` are the config's `data.train` and its other `data.*` keys. `steps` overrides
-    `epochs`; with neither, a cycling stream has no end. `decode(row, rng)` runs in background threads.
-    `measure(row)` gives a row's length at indexing; change `measure_version` whenever it changes.
+    - `sources` and `options` are the config's `data.train` and its other `data.*` keys.
+    - The rank comes from torch's process group, or else from `RANK` and `WORLD_SIZE`.
+    - `steps` overrides `epochs`. With neither, a cycling stream has no end. A second loop repeats the order.
+    - `decode(row, rng)` runs in threads, with a NumPy generator that belongs to the row's place in the run.
+    - `measure(row)` gives a row's length at indexing. Change `measure_version` along with it.
+    - Both may raise `BrokenRow` or `DroppedRow`. If `decode` does, the batch holds None for that row.
+    - A `Batch` has `step`, `modality`, `key`, `rows`, `sources`, `locations` and `failures`.
+
+    `load_state_dict` refuses changed rows or options. With `allow_changes=True` each source goes on where it
+    was, unless its rows, the seed, `shuffle`, `skip_ratio` or `holdout` changed.
+
+    If `decode` holds the GIL, use `DataLoader(stream, batch_size=None, num_workers=N)`, and save with
+    `state_dict(after=batch)`. Persistent workers refuse a state that is loaded later.
     """
 
     def __init__(
@@ -173,7 +183,8 @@ class DataStream(StandaloneStream[Batch]):
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         """Returns the position after the last batch yielded, or after the batch `after`.
 
-        The state is plain JSON, and is the same on all ranks.
+        The state is plain JSON, and is the same on all ranks. It grows by about 20 bytes for each row that
+        waits in a bucket.
         """
         return self._state_after(after)
 

@@ -36,7 +36,7 @@ PRESETS: dict[str, str | None] = {
     "digits-pipeline": "monet_ds.presets.digits:write_for_pipeline",
     "digits-bottleneck": "monet_ds.presets.digits:write_for_bottleneck",
     "pointers-pipeline": "monet_ds.presets.pointers:write",
-    "digits-rl": "monet_ds.presets.digits:write_for_bottleneck",
+    "digits-rl": "monet_ds.presets.digits:write_for_reinforcement",
     "sorting-rl": "monet_ds.presets.sorting:write",
     **dict.fromkeys(["smollm2-gsm8k", "llada-8b-base", "llada-8b-instruct", "flexmdm-8b-transfer"]),
     **dict.fromkeys(

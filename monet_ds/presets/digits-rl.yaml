@@ -1,4 +1,4 @@
-# The three treatments of latents in reinforcement learning, after a short SFT on real handwritten digits.
+# The three treatments of latents in reinforcement learning, after SFT on ten real handwritten digits.
 # Paths are relative to this file.
 version: 1
 recipe: latent
@@ -20,7 +20,7 @@ latent:
   train_vision: true  # This vision tower is random, not pretrained.
 
 train:
-  max_steps: 100
+  max_steps: 150
   global_batch_size: 16
   micro_batch_tokens: 8192
 
@@ -38,7 +38,8 @@ generate:
 stages:
   sft:
     answers: data/eval.jsonl
-    train: {max_steps: 40, global_batch_size: 32}
+    data: {train: data/few.jsonl}
+    train: {max_steps: 100, global_batch_size: 32}
     optimizer: {lr: 1.0e-3}
     schedule: {decay: constant}
 

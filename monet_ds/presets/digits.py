@@ -47,6 +47,14 @@ def write_for_bottleneck(folder: Path) -> None:
     write_for_pipeline(folder, names_corner=False)
 
 
+def write_for_reinforcement(folder: Path) -> None:
+    """Writes `digits-rl`. Its `few.jsonl` has the rows of the first ten images, one of each digit."""
+    write_for_bottleneck(folder)
+    lines = (folder / "data" / "train.jsonl").read_text().splitlines(keepends=True)
+    few = (line for number, line in enumerate(lines) if number % _TRAINING_DIGITS < 10)
+    (folder / "data" / "few.jsonl").write_text("".join(few))
+
+
 def _load_digits() -> tuple[list[Digit], list[Digit]]:
     """Returns the training digits and the held-out digits, which never appear in a training picture."""
     try:

@@ -1,4 +1,12 @@
-"""Defines a checkpoint's manifest. This is a stored format: change it only with a migration."""
+"""Defines a checkpoint's manifest. This is a stored format: change it only with a migration.
+
+A checkpoint holds these files:
+
+- `checkpoint.json` is the manifest: the version, the step, the data position, the settings and each CRC-32.
+- `deepspeed/` has DeepSpeed's shards of the trained fp32 weights and of Adam's state.
+- `rank-N.safetensors` has a rank's random state, buffers and EMA.
+- `experience.pt` has the rollout of reinforcement learning, if it has steps left.
+"""
 
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
