@@ -156,8 +156,9 @@ def test_incomplete_files(folder, text, message):
 @pytest.mark.parametrize("name", catalogue.PRESETS)
 def test_presets_are_valid(folder, name):
     (path := folder / "preset.yaml").write_text(catalogue.settings_of(name))
-    overrides = ["stage=stage3"] * ("stages:" in path.read_text())
-    assert load_run_config(path, overrides, find_schema, stand_ins=True).deepspeed == "zero3"
+    stages = yaml.safe_load(path.read_text()).get("stages", ())
+    for overrides in [[f"stage={stage}"] for stage in stages] or [[]]:
+        assert load_run_config(path, overrides, find_schema, stand_ins=True).deepspeed == "zero3"
 
 
 def test_help_and_config_errors_need_no_torch(tmp_path):
