@@ -32,7 +32,9 @@ def projects(tmp_path_factory):
 def test_the_demo_learns_and_says_where_the_results_are(tmp_path):
     result = monet_ds("demo", "--out", tmp_path)
     printed = result.stdout
-    assert result.returncode == 0 and "warning" not in printed.lower(), printed
+    assert result.returncode == 0, printed
+    # The toy reads its answers from the question's image, and nothing else deserves a warning.
+    assert printed.lower().count("warning") == printed.count("Warning: The latents are bypassed") > 0, printed
     assert printed.endswith(f"{tmp_path}/report.html\n")
     page = (tmp_path / "report.html").read_text()
     assert all(each in page for each in ("train/latent_rank", "train/alignment", "eval/noise", "What is"))

@@ -119,6 +119,7 @@ def test_the_commands_for_tiny_models_run(tmp_path, name):
         elif words[0] != ".":
             ranks = int(words[words.index("--num_gpus") + 1]) if words[0] == "deepspeed" else 1
             output = command(ranks, *arguments_of(words), cwd=tmp_path)
+            output = output.replace("Warning: The latents are bypassed", "")  # That is true of the toys.
             assert not re.search(r"Warning:|\[(INFO|WARNING)\]|\x1b|\r|it/s", output), output
     for code in blocks(PAGES[ROOT / "docs" / "media.md"], "python")[-1:] if name.startswith("media") else ():
         assert "<S>" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
