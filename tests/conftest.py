@@ -85,5 +85,6 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The recipes' files take longest, and should not be left to one worker at the end."""
-    items.sort(key=lambda item: not item.nodeid.startswith(("tests/recipes/", "tests/cli/")))
+    """These files take longest, and should not be left to one worker at the end."""
+    longest = ("tests/recipes/", "tests/cli/", "tests/two_hosts/test_pipeline.py")
+    items.sort(key=lambda item: not item.nodeid.startswith(longest))
