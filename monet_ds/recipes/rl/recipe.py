@@ -116,6 +116,9 @@ class RlRecipe(Recipe):
     def save(self, model: Any, folder: Path) -> None:
         self._base.save(model, folder)
 
+    def check_final(self, folder: Path) -> None:
+        self._base.check_final(folder)
+
     def check_for_gpus(self) -> None:
         self._base.check_for_gpus()
 

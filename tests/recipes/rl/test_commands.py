@@ -1,6 +1,7 @@
 """The commands around a run of reinforcement learning, on the tiny presets."""
 
 import json
+import shutil
 
 import pytest
 
@@ -70,3 +71,7 @@ def test_it_is_a_stage_of_a_pipeline_and_takes_over_the_mask(tmp_path, tiny_qwen
     assert read_metrics(tmp_path / "runs/rl", "train/trigger_rate") == [1]
     assert read_settings("latent", tmp_path / "runs/rl/final")["masks"]["bottleneck"] == "slots"
     assert planned(config) == []
+
+    shutil.rmtree(tmp_path / "runs/rl/checkpoints")
+    changed = ["latent.masks.bottleneck=none", f"data.eval={tmp_path}/eval.jsonl"]
+    assert "bottleneck=slots, which is now none" in failure(2, 1, "eval", tmp_path / "runs/rl", *changed)
