@@ -37,7 +37,10 @@ LLADA = ["recipe=llada", "model.path={folder}/llada", "data.train={folder}/texts
 LORA, GRPO = "lora.rank=4", "rl.method=grpo"
 MODELS = {
     "through": [*LATENT, "latent.train_vision=true"],
-    "through_strict": [*LATENT, LORA, "latent.masks.bottleneck=strict", "rl.batches=3", "rl.passes=1"],
+    "through_strict": [
+        *(*LATENT, LORA, "latent.masks.bottleneck=strict"),
+        *("rl.batches=3", "rl.passes=1", "generate.force_latents=true"),
+    ],
     "sampled": [
         *(*LATENT, LORA, "latent.masks.bottleneck=strict"),
         *("rl.latents=sampled", "rl.latent_noise=1", "rl.latent_weight=0.5"),
