@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from monet_ds.data.columns import absent_column
 from monet_ds.data.conversations.keys import PROMPT_SUFFIX
 from monet_ds.data.notes import IMAGE_ADVICE, Advice, key_in
 from monet_ds.data.reader import Span
@@ -18,7 +19,7 @@ from monet_ds.utils.hashing import code_digest, digest
 
 
 def _absent(column: str) -> str:
-    return f"no column {column!r}, for which a reward gets None"
+    return f"{absent_column(column)}, for which a reward gets None"
 
 
 class PromptReader:
